@@ -1,0 +1,33 @@
+"""Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation", AISTATS 2022."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from netfl.algorithms.base import Averaging, ServerStep
+from netfl.algorithms.staleness import Polynomial, Staleness
+from netfl.engine.learner import Update
+from netfl.scenario.settings import Count
+
+
+class FedBuff(Averaging):
+    """Discounted differences are summed in a buffer; when it is full, x += server_lr * sum (Nguyen et al., 2022)."""
+
+    protocols = ("async",)
+
+    kind: Literal["fedbuff"] = "fedbuff"
+    buffer: Count = 10
+    """Updates per server step."""
+    staleness: Staleness = Polynomial()
+    """The discount. The sum is never divided by the discounts."""
+    weights: Literal["samples", "equal"] = "equal"
+    """`samples` also scales each update by its device's size over the buffer's mean size."""
+    server_lr: ServerStep | None = None
+    """Multiplies the sum. Default: 1 / `buffer`."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.buffer
+
+    def weigh(self, updates: Sequence[Update]) -> list[float]:
+        shares = super().weigh(updates)
+        return [share * self.buffer * self.staleness(u.staleness) for share, u in zip(shares, updates, strict=True)]

@@ -1,0 +1,49 @@
+"""How much an update still counts after d rounds (Xie, Koyejo and Gupta, 2019)."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from netfl.scenario.settings import Kinds, Settings, Whole
+
+
+class Discount(Settings):
+    def __call__(self, staleness: int) -> float:
+        raise NotImplementedError
+
+
+class Constant(Discount):
+    """s = 1."""
+
+    kind: Literal["constant"] = "constant"
+
+    def __call__(self, staleness: int) -> float:
+        return 1.0
+
+
+class Polynomial(Discount):
+    """s = (d + 1)^-a, for an update that is d rounds stale."""
+
+    kind: Literal["polynomial"] = "polynomial"
+    a: Annotated[float, Field(ge=0, le=20)] = 0.5
+    """The exponent."""
+
+    def __call__(self, staleness: int) -> float:
+        return math.pow(staleness + 1, -self.a)
+
+
+class Hinge(Discount):
+    """s = 1 up to b rounds of staleness d, then 1 / (a (d - b) + 1)."""
+
+    kind: Literal["hinge"] = "hinge"
+    a: Annotated[float, Field(ge=0, le=1e9)] = 10.0
+    """How fast it falls."""
+    b: Whole = 4
+    """The staleness that is free."""
+
+    def __call__(self, staleness: int) -> float:
+        return 1 / (self.a * max(staleness - self.b, 0) + 1)
+
+
+Staleness = Annotated[Discount, Kinds(Constant, Polynomial, Hinge, default="polynomial")]

@@ -1,0 +1,60 @@
+"""Public data sets, fetched once into the user's cache and checked against their published sums."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from netfl.errors import InputError
+
+FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    url: str
+    md5: tuple[str, ...]  # in the order of FILES
+    installed: Path | None = None  # where a system package puts the same files
+
+    def folder(self) -> Path:
+        if self.installed and all((self.installed / file).is_file() for file in FILES):
+            return self.installed
+        import pooch
+
+        cache = Path(pooch.os_cache("netfl")) / self.name
+        for file, md5 in zip(FILES, self.md5, strict=True):
+            try:
+                pooch.retrieve(self.url + file, f"md5:{md5}", file, cache)
+            except (OSError, ValueError) as error:
+                cause = "its checksum is wrong" if "MD5" in str(error) else type(error).__name__
+                raise InputError(
+                    f"could not download {self.url}{file} ({cause}); set data.path to a folder with the IDX files"
+                ) from None
+        return cache
+
+
+MNIST = Download(
+    "mnist",
+    "https://ossci-datasets.s3.amazonaws.com/mnist/",
+    (
+        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "d53e105ee54ea40749a09fcbcd1e9432",
+        "9fb629c4189551a2d022fa330f9573f3",
+        "ec29112dd5afa0611ce80d1b7f02629c",
+    ),
+)
+FASHION_MNIST = Download(
+    "fashion-mnist",
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+    (
+        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "25c81989df183df01b3e8a0aad5dffbe",
+        "bef4ecab320f06d8554ea6380940ec79",
+        "bb300cfdad3c16e7a12a480ee83cd310",
+    ),
+    Path("/usr/share/datasets/fashion-mnist"),
+)

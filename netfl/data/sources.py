@@ -1,0 +1,78 @@
+"""The `[data]` table."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from netfl.data import synthetic
+from netfl.data.dataset import Dataset, from_arrays
+from netfl.data.downloads import FASHION_MNIST, MNIST
+from netfl.data.idx import read_folder
+from netfl.data.partitions import PARTITIONS, Iid, Partition
+from netfl.data.split import Split
+from netfl.engine.random import Stream
+from netfl.errors import InputError, blame
+from netfl.scenario.settings import Kinds, Settings
+
+Deviation = Annotated[float, Field(ge=0, le=1e3)]
+
+
+class Data(Settings):
+    """The data set, and how it is dealt to the devices."""
+
+    alternatives = ("name", "path")
+
+    name: Literal["digits", "mnist", "fashion-mnist", "synthetic"] | None = None
+    """A built-in data set."""
+    path: str | None = None
+    """A folder of IDX files, relative to the scenario file."""
+    partition: Annotated[Partition, Kinds(*PARTITIONS)] | None = None
+    """Default: `iid`. `synthetic` is drawn per device and takes no partition."""
+    alpha: Deviation | None = None
+    """`synthetic`: the paper's alpha (default 1). It shifts all logits alike, so it changes no sample or label."""
+    beta: Deviation | None = None
+    """`synthetic`: how far the devices' features lie apart (default 1)."""
+    iid: bool | None = None
+    """`synthetic`: one labelling rule and one feature mean for all devices."""
+    size_sigma: Annotated[float, Field(ge=0, le=4)] | None = None
+    """`synthetic`: sigma of the log-normal device sizes (default 2)."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.name == "synthetic":
+            self.refuse("partition", because='on synthetic data, which are drawn per device; set it to "none"')
+        else:
+            self.refuse("alpha", "beta", "iid", "size_sigma", because='unless name = "synthetic"')
+        if self.iid:
+            self.refuse("alpha", "beta", because="with iid = true")
+        return self
+
+    def source(self, devices: int, seed: int) -> object:
+        """Equal for two runs exactly when `load` gives them the same data."""
+        return (self, devices, seed) if self.name == "synthetic" else (self.name, self.path)
+
+    def load(self, folder: Path, devices: int, seed: int) -> Dataset:
+        with blame("data.path" if self.path else "data.name"):
+            if self.path:
+                return read_folder(folder / Path(self.path).expanduser())
+            if self.name == "synthetic":
+                alpha, beta = (1.0 if value is None else value for value in (self.alpha, self.beta))
+                sigma = 2.0 if self.size_sigma is None else self.size_sigma
+                return synthetic.generate(devices, alpha, beta, bool(self.iid), sigma, seed)
+            if self.name == "digits":
+                from sklearn.datasets import load_digits
+
+                digits = load_digits()
+                return from_arrays((digits.images / 16, digits.target))
+            if self.name:
+                return read_folder((MNIST if self.name == "mnist" else FASHION_MNIST).folder())
+            raise InputError("is required, or else data.path")
+
+    def split(self, dataset: Dataset, devices: int, seed: int) -> Split:
+        owners = dataset.train.owner
+        if owners is None:
+            with blame("data.partition"):
+                rng = Stream(seed, "partition").generator()
+                owners = (self.partition or Iid()).owners(dataset.train.y, devices, rng)
+        return Split(dataset, owners, devices)

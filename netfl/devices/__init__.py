@@ -1,0 +1,1 @@
+"""The fleet: what each device is, and how long it computes."""

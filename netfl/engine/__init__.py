@@ -1,0 +1,1 @@
+"""The clock, random streams, the task log, and handles to ordered work."""

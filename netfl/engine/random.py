@@ -1,0 +1,38 @@
+"""Random streams keyed by seed, purpose and counters, so that no draw depends on the draws before it.
+
+That is what pairs variants: device 7's third task is as slow in one as in the other, whatever else happened.
+"""
+
+from hashlib import blake2b
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = 2**64 - 1
+
+
+class Stream:
+    def __init__(self, seed: int, purpose: str) -> None:
+        self._key = int.from_bytes(blake2b(f"{seed}/{purpose}".encode(), digest_size=8).digest())
+
+    def bits(self, *counters: Any) -> Any:
+        """64 random bits: SplitMix64 (Steele, Lea and Flood, 2014) at each counter in turn."""
+        z = self._key
+        for counter in counters:
+            z = (z + ((counter + 1) * 0x9E3779B97F4A7C15 & _MASK)) & _MASK
+            z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+            z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
+            z ^= z >> 31
+        return z
+
+    @overload
+    def uniform(self, first: int, /, *counters: int) -> float: ...
+    @overload
+    def uniform(self, first: NDArray[np.uint64], /, *counters: int) -> NDArray[np.float64]: ...
+    def uniform(self, *counters: Any) -> Any:
+        """Strictly between 0 and 1. An array of counters gives the same draws as one call for each."""
+        return ((self.bits(*counters) >> 12) + 0.5) * 2.0**-52
+
+    def generator(self, *counters: int) -> np.random.Generator:
+        return np.random.default_rng(self.bits(*counters))

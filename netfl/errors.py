@@ -1,0 +1,32 @@
+"""The one error that bad input raises."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something is wrong with what the user gave. Reads as one line: `file: dotted.key: problem`."""
+
+    def __init__(self, problem: str, key: str = "") -> None:
+        super().__init__(problem, key)
+        self.problem, self.key = problem, key
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.problem}" if self.key else self.problem
+
+
+@contextmanager
+def blame(place: object) -> Iterator[None]:
+    """Put a file, variant or key in front of the input errors raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}" if place else str(error)) from None
+
+
+def hint(word: object, known: Iterable[str]) -> str:
+    """The nearest known word, or all of them when none is near."""
+    names = {name.lower(): name for name in known}
+    near = get_close_matches(str(word).lower(), names, n=1, cutoff=0.7)
+    return f"did you mean {names[near[0]]}?" if near else f"choose from {', '.join(names.values())}"

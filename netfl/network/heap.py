@@ -1,0 +1,31 @@
+"""A min-heap from which any entry can be removed."""
+
+from heapq import heapify, heappop, heappush
+from typing import Any
+
+Entry = list[Any]  # key, arrival number, item; the item is None once removed
+
+
+class Heap:
+    __slots__ = ("_pushed", "entries", "size")
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []  # the first is never a removed one
+        self.size = self._pushed = 0
+
+    def push(self, key: int, item: object) -> Entry:
+        self.size += 1
+        self._pushed += 1
+        entry = [key, self._pushed, item]
+        heappush(self.entries, entry)
+        return entry
+
+    def remove(self, entry: Entry) -> None:
+        entry[2] = None
+        self.size -= 1
+        entries = self.entries
+        if len(entries) > 2 * self.size + 64:
+            entries[:] = [kept for kept in entries if kept[2] is not None]
+            heapify(entries)
+        while entries and entries[0][2] is None:
+            heappop(entries)

@@ -1,0 +1,1 @@
+"""Who works when: each protocol is a SimPy generator."""

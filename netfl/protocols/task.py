@@ -1,0 +1,121 @@
+"""A task: download, compute, upload.
+
+It advances by callbacks, not as a SimPy process, because a run may hold millions of them.
+"""
+
+from math import nan
+from typing import TYPE_CHECKING
+
+from netfl.engine.clock import Phase, Timer
+from netfl.engine.learner import Handle
+from netfl.engine.log import Outcome
+from netfl.network.sharing import Transfer
+
+if TYPE_CHECKING:
+    from netfl.protocols.server import Server
+
+
+class Task:
+    """Goes to its server's inbox when it ends, by arrival or by a cut."""
+
+    def __init__(self, server: "Server", device: int) -> None:
+        self._server, self._world = server, (world := server.world)
+        self.device, self.number = device, world.open(self, device)
+        self.samples: int = world.workload.samples.item(device)
+        self.steps: int = world.workload.steps.item(device)
+        self.base, self.round, self._accepted = server.model, server.round, server.accepted
+        self.result: Handle = None
+        self.staleness = 0
+        self.arrived = False
+        self.start = world.clock.now
+        self.download_end: int | None = None
+        self.compute_end: int | None = None
+        self.end: int | None = None
+        self._pace = world.compute.pace(device, self.number)
+        self._bytes = [0, 0]  # down, up
+        self._computing: Timer | None = None
+        self._transfer: Transfer | None = world.network.send(
+            device, False, world.workload.message_bytes, self._downloaded
+        )
+
+    def order_training(self) -> None:
+        """Called early by a protocol that never shortens a task, so that a batch may take the order along."""
+        self.result = self._world.learner.train(self.base, self.device, self.number, self.steps, self._accepted)
+
+    def _downloaded(self, _: object) -> None:
+        world = self._world
+        self._count(world.workload.message_bytes)
+        self.download_end = world.clock.now
+        duration = world.compute.duration(self.device, self._pace, self.steps)
+        self._computing = Timer(world.clock, duration, Phase.ARRIVE + self.device, self._computed)
+
+    def _computed(self, _: object = None) -> None:
+        world = self._world
+        self._computing, self.compute_end = None, world.clock.now
+        if self.result is None:
+            self.order_training()
+        self._transfer = world.network.send(self.device, True, world.workload.message_bytes, self._uploaded)
+
+    def _uploaded(self, _: object) -> None:
+        self._count(self._world.workload.message_bytes)
+        self.arrived, self.end = True, self._world.clock.now
+        self.staleness = self._server.round - self.round
+        self._server.inbox.put(self)
+
+    def _count(self, size: int) -> None:
+        up = self.compute_end is not None
+        self._transfer = None
+        self._bytes[up] = size
+        self._world.bytes[up] += size
+
+    def bytes_in_flight(self, up: bool) -> int:
+        return self._transfer.drained_bytes() if self._transfer and up == (self.compute_end is not None) else 0
+
+    def _stop_computing(self) -> None:
+        if self.download_end is None:
+            self.steps = 0
+        elif self._computing:
+            self._computing.cancel()
+            self._computing = None
+            elapsed = self._world.clock.now - self.download_end
+            self.steps = self._world.compute.steps_within(self.device, self._pace, elapsed)
+
+    def hand_in(self) -> None:
+        """Upload the whole steps done so far. With none, the task is late."""
+        if self.end is None and self.compute_end is None:
+            self._stop_computing()
+            if self.steps:
+                self._computed()
+            else:
+                self.cut(Outcome.LATE)
+
+    def cut(self, outcome: Outcome) -> None:
+        """End the task now, if it is still open, and free its bandwidth."""
+        if self.end is None:
+            self._stop_computing()
+            if transfer := self._transfer:
+                self._count(transfer.drained_bytes())
+                transfer.cancel()
+            self.end = self._world.clock.now
+            self.settle(outcome)
+            self._server.inbox.put(self)
+
+    def settle(self, outcome: Outcome, weight: float = 0.0) -> None:
+        """Log what became of an ended task."""
+        self.base = self.result = None
+        self._world.close(self, outcome)
+        self._world.log.add(
+            (
+                self.device,
+                self.round,
+                self.start,
+                nan if self.download_end is None else self.download_end,
+                nan if self.compute_end is None else self.compute_end,
+                self.end or 0,
+                self.steps,
+                self.staleness if self.arrived else nan,
+                outcome,
+                weight,
+                *self._bytes,
+            )
+        )

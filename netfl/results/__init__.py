@@ -1,0 +1,1 @@
+"""Result files, summaries and plots."""

@@ -1,0 +1,71 @@
+"""The table that the command prints."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def comparison(summaries: Mapping[str, Rows]) -> RenderableType:
+    """A line for each variant, from the summary rows of its seeds."""
+    everything = [row for rows in summaries.values() for row in rows]
+    targets = {row["target_accuracy"] for row in everything if row["target_accuracy"] > 0}
+    cells = {
+        f"Time to {f'{min(targets) * 100:g}%' if len(targets) == 1 else 'target'}": _time_to_target
+        if targets
+        else None,
+        "Final accuracy": _accuracy if everything[0]["accuracy"] >= 0 else None,
+        "Work wasted": lambda rows: _spread(_column(rows, "wasted_share") * 100, ".1f", "%"),
+        "Updates": lambda rows: f"{_column(rows, 'updates').mean():,.0f}",
+        "Ended at": lambda rows: _seconds(_column(rows, "time_s").mean(keepdims=True)),
+    }
+    table = Table("Variant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.columns[0].overflow = "fold"
+    for heading, cell in cells.items():
+        if cell:
+            table.add_column(heading, justify="right", overflow="fold")
+    remarks = []
+    for label, rows in summaries.items():
+        table.add_row(Text(label), *(cell(rows) for cell in cells.values() if cell))
+        said = Counter(row["note"] for row in rows if row["note"])
+        said.update(row["stop_reason"] for row in rows if row["stop_reason"] in ("diverged", "stalled"))
+        remarks += [f"{label}: {what} ({n} of {len(rows)} seeds)" for what, n in said.items()]
+    if (seeds := max(map(len, summaries.values()))) > 1:
+        remarks.append(f"Mean ± standard deviation over {seeds} seeds.")
+    times = {label: _column(rows, "time_to_target_s").mean() for label, rows in summaries.items()}
+    if len(summaries) > 1 and len(targets) == 1 and (reached := [time for time in times.values() if time >= 0]):
+        first = "; ".join(label for label, time in times.items() if time == min(reached))
+        remarks.append(f"First to the target on average: {first}.")
+    return Group(table, *map(Text, remarks))
+
+
+def _column(rows: Rows, key: str) -> np.ndarray:
+    return np.array([row[key] for row in rows], float)
+
+
+def _spread(values: np.ndarray, form: str, unit: str) -> str:
+    if np.isnan(values).any():
+        return "-"
+    return f"{values.mean():{form}}{f' ± {values.std(ddof=1):{form}}' if len(values) > 1 else ''}{unit}"
+
+
+def _seconds(values: np.ndarray) -> str:
+    return _spread(values, ",.0f" if values.mean() >= 100 else ".1f" if values.mean() >= 10 else ".3g", " s")
+
+
+def _time_to_target(rows: Rows) -> str:
+    """A seed that missed the target is never left out of a mean."""
+    times = _column(rows, "time_to_target_s")
+    reached = int(np.isfinite(times).sum())
+    return _seconds(times) if reached == len(rows) else f"{reached} of {len(rows)} seeds" if reached else "not reached"
+
+
+def _accuracy(rows: Rows) -> str:
+    return _spread(_column(rows, "accuracy") * 100, ".1f", "%")

@@ -1,0 +1,78 @@
+"""One run: a scenario and a seed, with the clock and the arithmetic wired together."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import nn
+
+from netfl.data.dataset import Dataset
+from netfl.devices.compute import Workload
+from netfl.devices.fleet import Fleet
+from netfl.engine.learner import Learner
+from netfl.engine.random import Stream
+from netfl.errors import InputError, blame
+from netfl.protocols.world import World
+from netfl.results.record import Record, make_record
+from netfl.scenario.schema import Scenario
+from netfl.training.learner import TorchLearner
+from netfl.training.net import Net, seeded
+
+UserModel = nn.Module | Callable[[], nn.Module]
+BYTES_PER_VALUE = 4
+
+
+class Inputs:
+    """The data and model of a study's runs: what Python handed over, or else what each scenario names."""
+
+    def __init__(self, folder: Path, model: UserModel | None = None, data: Dataset | None = None) -> None:
+        self.folder, self.model, self.data = folder, model, data
+        self._loaded: tuple[object, Dataset] | None = None
+
+    def dataset(self, scenario: Scenario, seed: int) -> Dataset:
+        if self.data:
+            return self.data
+        source = scenario.data.source(scenario.size, seed)
+        if not self._loaded or self._loaded[0] != source:
+            self._loaded = source, scenario.data.load(self.folder, scenario.size, seed)
+        return self._loaded[1]
+
+    def net(self, scenario: Scenario, dataset: Dataset, seed: int) -> Net:
+        with blame("model"), seeded(Stream(seed, "model").bits()):
+            if self.model is None:
+                return Net(scenario.model.build(dataset.shape, dataset.classes), dataset)
+            module = self.model if isinstance(self.model, nn.Module) or not callable(self.model) else self.model()
+            if not isinstance(module, nn.Module):
+                raise InputError("must be a torch module, or a function that returns one")
+            return Net(copy.deepcopy(module), dataset)
+
+
+class Run:
+    """Building a run raises whatever input errors it has; `execute` does the work."""
+
+    def __init__(self, scenario: Scenario, seed: int, inputs: Inputs, timing_only: bool) -> None:
+        if timing_only and scenario.stop.accuracy:
+            raise InputError('needs training, so it cannot end a timing-only run; set it to "none"', "stop.accuracy")
+        self.scenario, self.seed, self.timing_only = scenario, seed, timing_only
+        dataset = inputs.dataset(scenario, seed)
+        self.split = scenario.data.split(dataset, scenario.size, seed)
+        self.net = inputs.net(scenario, dataset, seed)
+        self.workload = Workload(
+            self.split.samples,
+            *scenario.training.batches(self.split.samples),
+            self.net.flop_per_sample() if any(group.flops for group in scenario.devices.values()) else 0,
+            round(scenario.model.payload or BYTES_PER_VALUE * sum(map(len, self.net.initial))),
+        )
+
+    def execute(self, progress: Callable[[float], None] = lambda _: None) -> Record:
+        s = self.scenario
+        learner = Learner()
+        if not self.timing_only:
+            per_client = s.evaluation.on == "clients"
+            learner = TorchLearner(
+                self.net, self.split, self.workload.batch, s.training, s.algorithm, per_client, self.seed
+            )
+        world = World(Fleet(s.devices, self.seed), self.workload, s.network, learner, s.stop, s.evaluation, progress)
+        world.clock.process(s.protocol.run(world, s.algorithm))
+        world.run()
+        return make_record(s, world)

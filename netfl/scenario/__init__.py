@@ -1,0 +1,1 @@
+"""Scenario files: units, distributions, overrides and their errors."""

@@ -1,0 +1,93 @@
+"""Quantities with units, read into seconds, bytes, bit/s and FLOP/s.
+
+The units are a closed table, not prefixes times bases: under SI rules a slip such as "40 Ms" or "5 mbit/s" is
+valid, and wrong by a factor of a billion.
+"""
+
+import math
+import re
+import reprlib
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import PlainSerializer, PlainValidator
+
+from netfl.errors import InputError
+
+_DECIMAL = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_PREFIXES = _DECIMAL | {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+_BITS = {
+    prefix + name: Decimal(scale * bits)
+    for prefix, scale in _PREFIXES.items()
+    for name, bits in {"b": 1, "bit": 1, "bits": 1, "B": 8, "byte": 8, "bytes": 8}.items()
+}
+_SECONDS = {
+    name: Decimal(seconds)
+    for names, seconds in {
+        "ns": "1e-9",
+        "us \N{MICRO SIGN}s \N{GREEK SMALL LETTER MU}s": "1e-6",
+        "ms msec millisecond milliseconds": "1e-3",
+        "s sec secs second seconds": "1",
+        "min mins minute minutes": "60",
+        "h hr hrs hour hours": "3600",
+        "d day days": "86400",
+    }.items()
+    for name in names.split()
+}
+_QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)(\D*)")
+_UNLIMITED = ("inf", "unlimited")
+YEAR = 365 * 86400
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension:
+    base: str
+    units: dict[str, Decimal]
+    example: str
+    least: float
+    most: float
+    unlimited: bool = False
+
+    def read(self, text: Any) -> float:
+        shown = reprlib.repr(text)
+        compact = "".join(str(text).split())
+        if self.unlimited and compact.lower() in _UNLIMITED:
+            return math.inf
+        match = _QUANTITY.fullmatch(compact)
+        if "," in compact:
+            raise InputError(f"{shown} has a comma; write decimals with a point, and no thousands separator")
+        if not match or not match[2]:
+            raise InputError(f'needs a number with a unit, such as "{self.example}", not {shown}')
+        value = float(Decimal(match[1]) * self._scale(match[2]))
+        if not self.least <= value <= self.most:
+            raise InputError(f"must be between {self.least:g} and {self.most:g} {self.base}, not {shown}")
+        return value
+
+    def _scale(self, unit: str) -> Decimal:
+        if unit in self.units:
+            return self.units[unit]
+        scales = {scale for name, scale in self.units.items() if name.lower() == unit.lower()}
+        if len(scales) > 1:
+            raise InputError(f'{unit!r} could be bits or bytes; spell it as in "{self.example}" (b is bit, B is byte)')
+        if not scales:
+            raise InputError(f'{reprlib.repr(unit)} is not a unit for this key; write it as in "{self.example}"')
+        return scales.pop()
+
+    def write(self, value: float) -> str:
+        return "inf" if math.isinf(value) else f"{value!r} {self.base}"
+
+
+_RATES = {name + per: bits for name, bits in _BITS.items() for per in ("/s", "ps", "/sec")}
+_FLOPS = {p + name: Decimal(scale) for p, scale in _DECIMAL.items() for name in ("FLOP/s", "FLOPS", "FLOPS/s")}
+_DURATION = Dimension("s", _SECONDS, "40 ms", 1e-9, 100 * YEAR)
+_DELAY = Dimension("s", _SECONDS, "30 ms", 0, 100 * YEAR)
+_SIZE = Dimension("B", {name: bits / 8 for name, bits in _BITS.items()}, "45 MB", 1, 1e15)
+_RATE = Dimension("bit/s", _RATES, "5 Mbit/s", 1e-3, 1e18, unlimited=True)
+_SPEED = Dimension("FLOP/s", _FLOPS, "2 GFLOP/s", 1e-3, 1e21)
+
+Duration = Annotated[float, PlainValidator(_DURATION.read), PlainSerializer(_DURATION.write)]
+Delay = Annotated[float, PlainValidator(_DELAY.read), PlainSerializer(_DELAY.write)]  # a duration that may be zero
+Size = Annotated[float, PlainValidator(_SIZE.read), PlainSerializer(_SIZE.write)]
+Rate = Annotated[float, PlainValidator(_RATE.read), PlainSerializer(_RATE.write)]
+Speed = Annotated[float, PlainValidator(_SPEED.read), PlainSerializer(_SPEED.write)]

@@ -1,0 +1,125 @@
+"""A study: every variant and sweep point of a scenario, for every seed."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from netfl.data.dataset import Dataset, from_arrays
+from netfl.errors import InputError, blame
+from netfl.results.files import Results, claim_folder, folder_names, load_results, write_run, write_summary
+from netfl.run import Inputs, Run, UserModel
+from netfl.scenario.reading import Study, read_study
+
+Summaries = dict[str, list[dict[str, Any]]]  # for each variant's label, a row for each seed
+Progress = Callable[[str, float], None]  # the run at hand, and how many runs are done, in fractions
+SUMMARY_PERIOD_S = 5
+
+
+def simulate(
+    scenario: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    model: UserModel | None = None,
+    data: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    timing_only: bool = False,
+) -> Results:
+    """Run a study, write its files, and return its tables. Bad input raises `InputError` before any work.
+
+    Args:
+        scenario: a TOML file, or the same as a dict.
+        overrides: dotted keys and their values, as `--set` takes them.
+        model: replaces the scenario's model. A function that returns a module is called under each run's seed;
+            a module is copied, so that every run starts from its weights.
+        data: replaces the scenario's data set: `(x, y)`, of which a fifth is held out, or `((x, y), (test_x, test_y))`.
+        out: a new or empty folder. Default: `results/<scenario>/<timestamp>`.
+        timing_only: run the clock without training.
+    """
+    study = read_study(scenario, overrides, {"model": "linear"} if model is not None else None)
+    inputs = Inputs(study.folder, model, None if data is None else _dataset(data))
+    return load_results(run_study(study, inputs, out, timing_only)[0])
+
+
+def _dataset(data: Any) -> Dataset:
+    with blame("data"):
+        if not isinstance(data, tuple | list) or len(data) != 2:
+            raise InputError("must be (x, y) or ((x, y), (test_x, test_y))")
+        split = all(isinstance(part, tuple) and len(part) == 2 for part in data)
+        return from_arrays(*data) if split else from_arrays((data[0], data[1]))
+
+
+def check_study(study: Study, inputs: Inputs, timing_only: bool = False) -> None:
+    """Build each variant once, so that no error waits for the runs before it."""
+    scenarios = [variant.scenario for variant in study.variants]
+    with blame(study.file):
+        if inputs.model is not None and len({s.model.model_dump_json(exclude={"payload"}) for s in scenarios}) > 1:
+            raise InputError("differs between the runs, but model= replaces it in all of them", "model")
+        if inputs.data and len({s.data.model_dump_json(exclude={"partition"}) for s in scenarios}) > 1:
+            raise InputError("differs between the runs, but data= replaces it in all of them", "data")
+    for variant in study.variants:
+        with blame(study.place(variant)):
+            Run(variant.scenario, study.seeds[0], inputs, timing_only)
+
+
+def run_study(
+    study: Study,
+    inputs: Inputs,
+    out: str | os.PathLike[str] | None,
+    timing_only: bool,
+    progress: Progress = lambda *_: None,
+) -> tuple[Path, Summaries]:
+    check_study(study, inputs, timing_only)
+    folder = claim_folder(out, study.file.stem if study.file else "scenario")
+    swept = dict.fromkeys((key for variant in study.variants for key in variant.point), math.nan)
+    summaries: Summaries = {}
+    curves: dict[str, list[pd.DataFrame]] = {}
+    rows: list[dict[str, Any]] = []
+    saved = -math.inf
+    try:
+        for variant, name in zip(study.variants, folder_names([v.label for v in study.variants]), strict=True):
+            for seed in study.seeds:
+                report = partial(_report, progress, f"{variant.label}, seed {seed}", len(rows))
+                with blame(study.place(variant)):
+                    record = Run(variant.scenario, seed, inputs, timing_only).execute(report)
+                run = f"runs/{name}/seed-{seed}"
+                write_run(folder / run, record, _identity(variant.name, variant.point, seed, variant.scenario, inputs))
+                rows.append(
+                    {"variant": variant.name, **swept, **variant.point, "seed": seed, **record.summary, "folder": run}
+                )
+                summaries.setdefault(variant.label, []).append(record.summary)
+                curves.setdefault(variant.label, []).append(record.metrics)
+                if time.monotonic() - saved > SUMMARY_PERIOD_S:  # a killed study keeps its finished runs
+                    write_summary(folder, pd.DataFrame(rows))
+                    saved = time.monotonic()
+    finally:
+        if rows:
+            write_summary(folder, pd.DataFrame(rows))
+    if not timing_only:
+        from netfl.results.plots import plot_accuracy
+
+        plot_accuracy(folder, curves, {row["target_accuracy"] for row in rows if row["target_accuracy"] > 0})
+    return folder, summaries
+
+
+def _report(progress: Progress, run: str, done: int, fraction: float) -> None:
+    progress(run, done + fraction)
+
+
+def _identity(name: str, point: dict[str, Any], seed: int, scenario: Any, inputs: Inputs) -> dict[str, Any]:
+    table = scenario.as_table()
+    if inputs.model is not None:
+        table["model"] = {"given": "from Python"} | {
+            key: table["model"][key] for key in table["model"].keys() & {"payload"}
+        }
+    if inputs.data:
+        table["data"] = {"given": "from Python"} | {
+            key: table["data"][key] for key in table["data"].keys() & {"partition"}
+        }
+    return {"variant": name, "sweep": point, "seed": seed, "scenario": table, "threads": torch.get_num_threads()}

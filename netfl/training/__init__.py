@@ -1,0 +1,1 @@
+"""The arithmetic: models, stacked training and evaluation."""

@@ -1,0 +1,121 @@
+"""The `[training]` table: what a device does in one task."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, PlainValidator, model_validator
+
+from netfl.data.dataset import Ints
+from netfl.errors import InputError
+from netfl.scenario.settings import MOST, Count, Fraction, Kinds, Settings
+
+MOST_STEPS = 10**7
+Coefficient = Annotated[float, Field(ge=0, le=1e35)]  # must fit a 32-bit float
+
+
+class Schedule(Settings):
+    """Schedules count the updates that the server had accepted when the task began, so protocols compare fairly."""
+
+    def scale(self, updates: int) -> float:
+        raise NotImplementedError
+
+
+class ExponentialDecay(Schedule):
+    """lr * factor^(t / every), after t accepted updates."""
+
+    kind: Literal["exponential"] = "exponential"
+    factor: Annotated[float, Field(gt=0, le=1)]
+    """The decay over `every` updates."""
+    every: Count = 1
+    """In accepted updates, not rounds."""
+
+    def scale(self, updates: int) -> float:
+        return math.pow(self.factor, updates / self.every)
+
+
+class StepDecay(ExponentialDecay):
+    """lr * factor^floor(t / every), after t accepted updates."""
+
+    kind: Literal["step"] = "step"  # type: ignore[assignment]
+
+    def scale(self, updates: int) -> float:
+        return super().scale(updates - updates % self.every)
+
+
+class InverseDecay(Schedule):
+    """lr / (1 + t / updates)^power, after t accepted updates."""
+
+    kind: Literal["inverse"] = "inverse"
+    updates: Count
+    """With a power of 1, the step has halved after this many."""
+    power: Annotated[float, Field(gt=0, le=10)] = 1.0
+    """0.5 gives the inverse square root."""
+
+    def scale(self, updates: int) -> float:
+        return math.pow(1 + updates / self.updates, -self.power)
+
+
+class CosineDecay(Schedule):
+    """Half a cosine from lr down to lr * final, which it then keeps."""
+
+    kind: Literal["cosine"] = "cosine"
+    updates: Count
+    """Accepted updates until the final step size."""
+    final: Fraction = 0.0
+    """As a share of lr."""
+
+    def scale(self, updates: int) -> float:
+        return self.final + (1 - self.final) * (1 + math.cos(math.pi * min(1, updates / self.updates))) / 2
+
+
+def _batch_size(value: Any) -> Any:
+    if value == "full" or (type(value) is int and 1 <= value <= MOST):
+        return value
+    raise InputError(f'must be a positive whole number or "full", not {value!r}')
+
+
+class Training(Settings):
+    """Local training. Samples are reshuffled every epoch, and the optimiser starts afresh in every task."""
+
+    alternatives = ("epochs", "steps")
+
+    epochs: Count | None = None
+    """Passes over the device's samples. Default: 1, unless `steps` is given."""
+    steps: Count | None = None
+    """The same number of steps on every device, through as many epochs as that takes."""
+    batch_size: Annotated[int | Literal["full"], PlainValidator(_batch_size)] = 10
+    """A number, or `"full"` for all of a device's samples. An epoch's last batch may be short."""
+    lr: Coefficient = 0.05
+    """The step size."""
+    schedule: Annotated[Schedule, Kinds(ExponentialDecay, StepDecay, InverseDecay, CosineDecay)] | None = None
+    """Default: a constant step size."""
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    """As in `torch.optim`; Adam has its default betas and epsilon."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Of SGD."""
+    weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
+    """An L2 term added to the gradient."""
+    loss: Literal["cross-entropy", "squared"] = "cross-entropy"
+    """`squared` is the mean squared error against the one-hot label."""
+    scale_short_batches: bool = False
+    """A batch of b < `batch_size` samples takes b / `batch_size` of a step, as in FedBuff's experiments."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.optimizer == "adam" and self.momentum:
+            self.refuse("momentum", because="on adam")
+        if self.batch_size == "full" and self.scale_short_batches:
+            self.refuse("scale_short_batches", because="on full batches")
+        return self
+
+    def step_size(self, updates: int) -> float:
+        return self.lr * self.schedule.scale(updates) if self.schedule else self.lr
+
+    def batches(self, samples: Ints) -> tuple[Ints, Ints]:
+        """Each device's batch size, and its steps in a whole task."""
+        batch = np.maximum(samples if self.batch_size == "full" else np.minimum(samples, self.batch_size), 1)
+        steps = np.full_like(samples, self.steps) if self.steps else (self.epochs or 1) * -(-samples // batch)
+        if steps.max() > MOST_STEPS:
+            raise InputError(f"a task would take {steps.max():,} steps; the limit is {MOST_STEPS:,}", "training")
+        return batch, steps

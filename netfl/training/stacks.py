@@ -1,0 +1,112 @@
+"""The two ways to hold clients' models during training. The training loop cannot tell them apart."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from netfl.training.layers import Slot, has_hooks, leaves, stacked
+from netfl.training.net import Net, State
+
+
+class Stack(Protocol):
+    slots: list[Slot]
+
+    def load(self, models: Sequence[State]) -> list[Tensor]:
+        """Fill the slots with a copy of each model, and return the originals in the slots' shapes."""
+
+    def forward(self, x: Tensor) -> Tensor: ...
+
+    def backward(self, losses: Tensor, weights: Tensor) -> None:
+        """Add the gradient of the weighted sum of the losses to each slot's target."""
+
+    def buffers(self) -> Tensor: ...
+
+
+def why_unstackable(net: Net) -> str | None:
+    layers = list(leaves(net.module))
+    used = [parameter for layer in layers for parameter in layer.parameters()]
+    if len(used) != len(set(used)):
+        return "it shares weights between layers"
+    if len(used) != len(net.parameters):
+        return "it has frozen layers"
+    slots: dict[Tensor, Slot] = {parameter: Slot(parameter, parameter) for parameter in used}
+    for layer in layers:
+        if has_hooks(layer) or not stacked(layer, slots, torch.empty(0)):
+            return f"{type(layer).__name__} has no stacked form"
+    return "it has buffers" if len(net.initial.buffers) else None
+
+
+def _starts(net: Net, models: Sequence[State]) -> list[Tensor]:
+    shared = all(model is models[0] for model in models)
+    flat = models[0].parameters.expand(len(models), -1) if shared else torch.stack([m.parameters for m in models])
+    return [
+        part.unflatten(1, p.shape or (1,)) for p, part in zip(net.parameters, flat.split(net.sizes, 1), strict=True)
+    ]
+
+
+class Stacked:
+    """Many clients at once, for a sequence of layers that all have a stacked form."""
+
+    def __init__(self, net: Net) -> None:
+        self._net = net
+        slots: dict[Tensor, Slot] = {parameter: Slot(parameter, parameter) for parameter in net.parameters}
+        hook = torch.empty(0, requires_grad=True)
+        self.slots = list(slots.values())
+        self._layers = [layer for module in leaves(net.module) if (layer := stacked(module, slots, hook))]
+
+    def load(self, models: Sequence[State]) -> list[Tensor]:
+        starts = _starts(self._net, models)
+        for slot, start in zip(self.slots, starts, strict=True):
+            kernel = start.ndim == 5  # stored channels-last, like the images that it meets
+            copy = (start.movedim(2, -1) if kernel else start).clone(memory_format=torch.contiguous_format)
+            slot.value = copy.movedim(-1, 2) if kernel else copy
+        return starts
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self._layers:
+            x = layer(x)
+        return x
+
+    def backward(self, losses: Tensor, weights: Tensor) -> None:
+        losses.backward(weights)
+
+    def buffers(self) -> Tensor:
+        return self._net.initial.buffers
+
+
+class Single:
+    """One client at a time, on the module itself: any model at all."""
+
+    def __init__(self, net: Net) -> None:
+        self._net = net
+        self.slots = [Slot(parameter, parameter) for parameter in net.parameters]
+        for layer in net.module.modules():
+            if isinstance(layer, _BatchNorm):
+                layer.register_forward_pre_hook(self._spare_lone_sample)
+
+    def _spare_lone_sample(self, layer: nn.Module, inputs: Any) -> None:
+        """An epoch may end in a batch of one, which has no variance. It is normalised by the running statistics."""
+        layer.training = self._net.module.training and inputs[0].numel() > inputs[0].shape[1]
+
+    def load(self, models: Sequence[State]) -> list[Tensor]:
+        (model,) = models
+        self._net.load(model)
+        self._net.module.train()
+        for slot, parameter in zip(self.slots, self._net.parameters, strict=True):
+            slot.value = torch.atleast_1d(parameter.detach()).unsqueeze(0)
+        return _starts(self._net, models)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores: Tensor = self._net.module(x[0])
+        return scores.unsqueeze(0)
+
+    def backward(self, losses: Tensor, weights: Tensor) -> None:
+        gradients = torch.autograd.grad(losses, self._net.parameters, weights, materialize_grads=True)
+        for slot, gradient in zip(self.slots, gradients, strict=True):
+            slot.accumulate(gradient)
+
+    def buffers(self) -> Tensor:
+        return self._net.read_buffers()
