@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from netfl.training.layers import Slot, has_hooks, leaves, stacked
+from netfl.training.layers import Slot, has_hooks, leaves, pooling_first, stacked
 from netfl.training.net import Net, State
 
 
@@ -55,14 +55,14 @@ class Stacked:
         slots: dict[Tensor, Slot] = {parameter: Slot(parameter, parameter) for parameter in net.parameters}
         hook = torch.empty(0, requires_grad=True)
         self.slots = list(slots.values())
-        self._layers = [layer for module in leaves(net.module) if (layer := stacked(module, slots, hook))]
+        self._layers = [
+            layer for module in pooling_first(leaves(net.module)) if (layer := stacked(module, slots, hook))
+        ]
 
     def load(self, models: Sequence[State]) -> list[Tensor]:
         starts = _starts(self._net, models)
         for slot, start in zip(self.slots, starts, strict=True):
-            kernel = start.ndim == 5  # stored channels-last, like the images that it meets
-            copy = (start.movedim(2, -1) if kernel else start).clone(memory_format=torch.contiguous_format)
-            slot.value = copy.movedim(-1, 2) if kernel else copy
+            slot.value = start.clone(memory_format=torch.contiguous_format)
         return starts
 
     def forward(self, x: Tensor) -> Tensor:

@@ -20,6 +20,9 @@ class Trainer:
     """Turns jobs and their start models into updates."""
 
     def __init__(self, net: Net, samples: Samples, training: Training, mu: float) -> None:
+        # glibc hands a freed block back to the system, and pays a fault for every page of the next one, unless it has
+        # seen a larger block freed. Without this line half of a convolutional step is page faults.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         self._net, self._training, self._mu = net, training, mu
         self._x, self._y = torch.from_numpy(samples.x), torch.from_numpy(samples.y)
         self._loss = LOSSES[training.loss]
