@@ -13,11 +13,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from command import Targets, run
+
 HERE = Path(__file__).parent
-NETFL = Path(sys.executable).with_name("netfl")
 # name: overrides of fedavg.toml, clients a round, rounds timed
 WORKLOADS = {
     "2nn": (["model.kind=mlp"], 10, 80),
@@ -30,15 +30,9 @@ AT_MOST_DEMO_S, AT_MOST_HELP_S = 20.0, 0.3
 WARM_ROUNDS = 2
 
 
-def seconds(*command):
-    start = time.perf_counter()
-    subprocess.run([NETFL, *command], check=True, capture_output=True)
-    return time.perf_counter() - start
-
-
 def simulate(scenario, settings=()):
     with tempfile.TemporaryDirectory() as out:
-        taken = seconds("simulate", scenario, "--out", out, *(f"--set={setting}" for setting in settings))
+        taken = run("simulate", scenario, "--out", out, settings=settings).seconds
         with Path(out, "summary.csv").open() as summary:
             return taken, float(next(csv.DictReader(summary))["accuracy"])
 
@@ -64,14 +58,7 @@ def main():
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    missed, ratios = [], []
-
-    def judge(what, value, least=0.0, most=float("inf")):
-        target = f"at least {least}" if least else f"at most {most}"
-        print(f"{what}: {value:.2f} (target: {target})", flush=True)
-        if not least <= value <= most:
-            missed.append(what)
-
+    targets, ratios = Targets(), []
     for name, (settings, clients, rounds) in WORKLOADS.items():
         ours, accuracy = round_time([*settings, f"protocol.clients_per_round={clients}"], rounds, options.repeats)
         print(f"{name}: {ours * 1e3:.1f} ms a round, accuracy {accuracy:.3f} after {WARM_ROUNDS + rounds}", flush=True)
@@ -79,18 +66,20 @@ def main():
             pfl, plain = (peer_time(options.peer_python, options.peers / p, name) for p in ("pfl.py", "plain.py"))
             print(f"{name}: pfl {pfl * 1e3:.0f} ms, plain loop {plain * 1e3:.0f} ms ({plain / ours:.1f}x)")
             ratios.append(pfl / ours)
-            judge(f"{name}: pfl / netfl", pfl / ours, least=AT_LEAST_PFL)
+            targets.judge(f"{name}: pfl / netfl", pfl / ours, least=AT_LEAST_PFL)
         asynchronous = [*settings, "protocol.kind=async", f"protocol.concurrency={clients}", "algorithm.kind=fedasync"]
         same_work = [*asynchronous, "algorithm.mu=0"]
         equal, mixed = (round_time(s, rounds, options.repeats, clients)[0] for s in (same_work, [*same_work, MIXED]))
-        judge(f"{name}: async / sync per update, equal devices", equal / ours, most=AT_MOST_ASYNC)
+        targets.judge(f"{name}: async / sync per update, equal devices", equal / ours, most=AT_MOST_ASYNC)
         print(f"{name}: async / sync per update, mixed fleet: {mixed / ours:.2f}", flush=True)
     if ratios:
-        judge("geometric mean of pfl / netfl", statistics.geometric_mean(ratios), least=AT_LEAST_PFL_MEAN)
+        targets.judge("geometric mean of pfl / netfl", statistics.geometric_mean(ratios), least=AT_LEAST_PFL_MEAN)
     demo = HERE.parent / "scenarios/stragglers.toml"
-    judge("demo, seconds", statistics.median(simulate(demo)[0] for _ in range(options.repeats)), most=AT_MOST_DEMO_S)
-    judge("--help, seconds", statistics.median(seconds("--help") for _ in range(5)), most=AT_MOST_HELP_S)
-    return "missed: " + "; ".join(missed) if missed else 0
+    targets.judge(
+        "demo, seconds", statistics.median(simulate(demo)[0] for _ in range(options.repeats)), most=AT_MOST_DEMO_S
+    )
+    targets.judge("--help, seconds", statistics.median(run("--help").seconds for _ in range(5)), most=AT_MOST_HELP_S)
+    return targets.status()
 
 
 if __name__ == "__main__":

@@ -57,8 +57,10 @@ def by_label(labels: Ints, rng: np.random.Generator) -> Ints:
 
 def _checked(features: Any, labels: Any) -> tuple[NDArray[np.float32], Ints]:
     try:
-        x, y = np.require(np.asarray(features), np.float32, ["C", "W"]), np.asarray(labels).astype(np.float64)
-    except (TypeError, ValueError) as error:
+        x, y = np.asarray(features), np.asarray(labels).astype(np.float64)
+        pixels = x.dtype == np.uint8 and x.ndim > 2
+        x = np.require(np.divide(x, 255, dtype=np.float32) if pixels else x, np.float32, ["C", "W"])
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"features and labels must be arrays of numbers ({error})") from None
     if y.ndim != 1 or x.shape[:1] != y.shape or not x.size:
         raise InputError(f"needs samples with one label each, not features of shape {x.shape} and labels of {y.shape}")

@@ -23,7 +23,7 @@ def read_folder(folder: Path) -> Dataset:
         if not folder.is_dir():
             raise InputError("is not a folder")
         train, test = (
-            (_pixels(read_idx(_find(folder, split, "images"))), read_idx(_find(folder, split, "labels")))
+            (_channels_first(read_idx(_find(folder, split, "images"))), read_idx(_find(folder, split, "labels")))
             for split in (("train",), ("t10k", "test"))
         )
         return from_arrays(train, test)
@@ -60,7 +60,5 @@ def read_idx(path: Path) -> NDArray[Any]:
         return np.frombuffer(body, _TYPES[code]).reshape(shape)
 
 
-def _pixels(images: NDArray[Any]) -> NDArray[Any]:
-    if images.ndim == 4:  # colour files store the channel last
-        images = images.transpose(0, 3, 1, 2)
-    return np.divide(images, 255, dtype=np.float32) if images.dtype == np.uint8 else images
+def _channels_first(images: NDArray[Any]) -> NDArray[Any]:
+    return images.transpose(0, 3, 1, 2) if images.ndim == 4 else images

@@ -74,7 +74,7 @@ def _joined(keys: pd.DataFrame, parts: list[pd.DataFrame]) -> pd.DataFrame:
 
 
 def _read_csv(path: Path) -> pd.DataFrame:
-    return pd.read_csv(path, dtype=_TEXT, keep_default_na=False, na_values=[""], float_precision="round_trip")
+    return pd.read_csv(path, dtype=_TEXT, keep_default_na=False, na_values=[""])
 
 
 def claim_folder(out: str | os.PathLike[str] | None, name: str) -> Path:

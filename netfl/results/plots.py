@@ -50,7 +50,8 @@ def plot_accuracy(folder: Path, curves: Mapping[str, Sequence[pd.DataFrame]], ta
         notes += [f"the {len(shown)} most accurate of {len(curves)}"] * (len(shown) < len(curves))
         legend = axes.legend(
             title="; ".join(notes) or None,
-            frameon=False,
+            edgecolor="none",
+            framealpha=0.9,
             alignment="left",
             handlelength=2.8,
             ncols=math.ceil(len(shown) / 18),

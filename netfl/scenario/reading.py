@@ -74,7 +74,7 @@ def read_study(
     """Later wins: defaults, file, variant, sweep, overrides."""
     file = None if isinstance(source, Mapping) else Path(source)
     with blame(file), one_line_errors():
-        document = (defaults or {}) | _plain(_read_toml(file) if file else source)
+        document = merge(defaults or {}, _plain(_read_toml(file) if file else source))
         changes = nest(_plain(overrides or {}))
         known = [*Scenario.model_fields, *StudyKeys.model_fields]
         for key in (*document, *changes):
@@ -101,8 +101,9 @@ def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table)
         return merge(merge(base, nest(point)), changes)
 
     # A key that an override pins is no longer swept, or equal runs would carry different labels.
-    if changes:
-        sweep = {key: values for key, values in sweep.items() if any(settle({key: v}) != settle({}) for v in values)}
+    sweep = {
+        key: values for key, values in sweep.items() if any(settle({key: v}) != settle({}) for v in (..., *values))
+    }
     for values in itertools.product(*sweep.values()):
         point = dict(zip(sweep, values, strict=True))
         shown = {

@@ -83,13 +83,15 @@ class Single:
     def __init__(self, net: Net) -> None:
         self._net = net
         self.slots = [Slot(parameter, parameter) for parameter in net.parameters]
+        self._spared: list[nn.Module] = []
         for layer in net.module.modules():
             if isinstance(layer, _BatchNorm):
                 layer.register_forward_pre_hook(self._spare_lone_sample)
 
     def _spare_lone_sample(self, layer: nn.Module, inputs: Any) -> None:
         """An epoch may end in a batch of one, which has no variance. It is normalised by the running statistics."""
-        layer.training = self._net.module.training and inputs[0].numel() > inputs[0].shape[1]
+        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
+            self._spared.append(layer.eval())
 
     def load(self, models: Sequence[State]) -> list[Tensor]:
         (model,) = models
@@ -101,6 +103,8 @@ class Single:
 
     def forward(self, x: Tensor) -> Tensor:
         scores: Tensor = self._net.module(x[0])
+        while self._spared:
+            self._spared.pop().train()
         return scores.unsqueeze(0)
 
     def backward(self, losses: Tensor, weights: Tensor) -> None:

@@ -1,0 +1,103 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import netfl
+from netfl.cli import app
+
+ROOT = Path(__file__).parent.parent
+DEMO = ROOT / "scenarios/stragglers.toml"
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def test_the_demo_prints_its_table_and_writes_its_files(tmp_path):
+    done = run("simulate", DEMO, "--set", "stop.time=10 s", "--set", "repeats=2", "--out", tmp_path)
+    assert done.exit_code == 0
+    assert all(words in done.stdout for words in ("Time to", "Final accuracy", "Work wasted", "fedbuff"))
+    assert "[10/10]" in done.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {
+        *("summary.csv", "runs", "accuracy_vs_time.png", "accuracy_vs_time.pdf")
+    }
+    assert {path.name for path in (tmp_path / "runs/fedbuff/seed-1").iterdir()} == {
+        *("metrics.csv", "tasks.parquet", "clients.csv", "model.safetensors", "run.json")
+    }
+
+
+def test_timing_only_claims_no_accuracy(tmp_path):
+    done = run("simulate", DEMO, "--timing-only", "--set", "repeats=1", "--out", tmp_path)
+    assert "Time to" not in done.stdout
+    assert netfl.load_results(tmp_path).summary.accuracy.isna().all()
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("scenarios/*.toml")), ids=lambda file: file.name)
+def test_shipped_scenarios_are_valid(file):
+    assert "is valid" in run("check", file).stdout
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(ROOT / "scenarios/heterogeneity.py"))["main"](repeats=1, time="5 s")
+    assert "fedbuff" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (None, [], "No such file"),
+        (b"a = ", [], "not valid TOML"),
+        ("seed = 1".encode("utf-16"), [], "UTF-8"),
+        (b"a = " + b"[" * 5000 + b"]" * 5000, [], "nested"),
+        (b"", [], "model: is required"),
+        (DEMO.read_bytes(), ["--set", "training.lr"], "KEY=VALUE"),
+        (DEMO.read_bytes(), ["--set", "training.rl=1"], "training.rl: unknown key"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_one_line_and_status_2(tmp_path, content, options, message):
+    if content is not None:
+        (tmp_path / "mine.toml").write_bytes(content)
+    done = run("simulate", tmp_path / "mine.toml", "--out", tmp_path / "out", *options)
+    (line,) = done.stderr.splitlines()
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert "mine.toml" in line
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_file_saved_on_windows(tmp_path):
+    (tmp_path / "mine.toml").write_text(DEMO.read_text(), "utf-8-sig", newline="\r\n")
+    assert run("check", tmp_path / "mine.toml").exit_code == 0
+
+
+def test_help_imports_nothing_slow():
+    code = "import sys, netfl.cli; print(*{'torch', 'numpy', 'pandas', 'pydantic'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_list_names_every_kind():
+    assert {"fedbuff", "async", "lenet", "dirichlet", "fashion-mnist", "lognormal"} <= set(
+        re.split(r"[\s,]+", run("list").stdout)
+    )
+
+
+def test_the_page_of_keys_is_current():
+    assert (ROOT / "docs/keys.md").read_text("utf-8") == run("list", "--markdown").stdout, "run `make docs`"
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/python.md"], ids=lambda page: page.name)
+def test_python_in_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scenarios").symlink_to(ROOT / "scenarios")
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(code, names)
+    assert names["results"].summary.accuracy.min() > 0.5

@@ -1,0 +1,117 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from conftest import scenario, weights
+from pandas.testing import assert_frame_equal
+from rich.console import Console
+from torch import nn
+
+import netfl
+from netfl.results.table import comparison
+from netfl.run import Run
+
+
+def test_sweep_points_have_folders_and_columns(simulate):
+    results = simulate(repeats=2, variants={"NA": {}, "1": {"sweep": {"training.lr": [0.1, 0.2]}}})
+    summary = results.summary
+    assert summary.variant.tolist() == ["NA"] * 2 + ["1"] * 4
+    assert summary.folder[5] == "runs/1,training.lr=0.2/seed-1"
+    assert summary.loss[0] == summary.loss[2] != summary.loss[4]
+    assert results.tasks["training.lr"].tolist()[2:] == [0.1, 0.1, 0.2, 0.2]
+    for table in ("summary", "metrics", "tasks", "clients"):
+        assert_frame_equal(getattr(results, table), getattr(netfl.load_results(results.folder), table))
+
+
+def test_names_stay_text_in_paths_and_plots(tmp_path):
+    names = ["a/../../b", "a_.._.._b", "Same", "same", r"x $\frac{$ [bold]"]
+    results = netfl.simulate(scenario(variants={name: {} for name in names}), out=tmp_path / "out")
+    assert results.summary.variant.tolist() == names
+    assert len({path.name.casefold() for path in (tmp_path / "out/runs").iterdir()}) == 5
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert (results.folder / "accuracy_vs_time.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_run_json_reproduces_the_run(simulate, tmp_path):
+    first = simulate(seed=4, d={"count": 3, "jitter": 0.2}, data={"partition": "dirichlet"})
+    about = json.loads((first.folder / first.summary.folder[0] / "run.json").read_text())
+    assert (about["format"], about["training"]) == (1, "stacked")
+    again = netfl.simulate(about["scenario"] | {"seed": about["seed"]}, out=tmp_path / "again")
+    assert_frame_equal(first.summary, again.summary)
+
+
+def test_times_to_target_come_from_the_curve(simulate):
+    tables = {"d": {"count": 10}, "data": {"partition": "shards"}, "protocol": {"clients_per_round": 2}}
+    results = simulate(stop={"rounds": 80}, evaluation={"target_accuracy": 0.7}, **tables)
+    curve, row = results.metrics, results.summary.iloc[0]
+    assert row.time_to_target_s == curve.time_s[curve.accuracy >= 0.7].min()
+    assert row.time_to_stay_s == curve.time_s[curve.accuracy < 0.7].max() + 1 > row.time_to_target_s
+    assert row.updates_to_target == 2 * row.time_to_target_s
+    stopped = simulate(stop={"rounds": 80, "accuracy": 0.7}, **tables).summary.iloc[0]
+    assert (stopped.stop_reason, stopped.time_s, stopped.time_to_target_s) == ("accuracy", *[row.time_to_target_s] * 2)
+
+
+def test_a_diverged_run_keeps_its_curve_and_the_others_go_on(simulate):
+    results = simulate(training={"loss": "squared"}, sweep={"training.lr": [1e30, 1.5, 0.1]}, stop={"rounds": 50})
+    assert results.summary.stop_reason.tolist() == ["diverged", "diverged", "rounds"]
+    assert results.summary.accuracy[0] == 0
+    assert results.metrics[results.metrics["training.lr"] == 1e30].time_s.tolist() == [0, 1]
+
+
+def test_a_missed_target_is_never_left_out_of_a_mean():
+    def row(time):
+        usual = {"accuracy": 0.9, "wasted_share": 0, "updates": 1, "time_s": 9, "note": "", "stop_reason": "time"}
+        return usual | {"target_accuracy": 0.9, "time_to_target_s": time}
+
+    console = Console(width=200, record=True)
+    console.print(comparison({"lucky [red]": [row(1), row(np.nan)], "steady": [row(4), row(6)]}))
+    text = console.export_text()
+    assert "lucky [red]" in text
+    assert "1 of 2 seeds" in text
+    assert "First to the target on average: steady." in text
+
+
+def test_a_folder_that_holds_anything_is_refused(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(netfl.InputError, match="not empty"):
+        netfl.simulate(scenario(), out=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_default_folders_never_collide(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({netfl.simulate(scenario(), timing_only=True).folder for _ in range(3)}) == 3
+
+
+def test_an_interrupted_study_keeps_its_finished_runs(simulate, tmp_path, monkeypatch):
+    execute = Run.execute
+
+    def interrupt(run, progress):
+        if run.seed == 2:
+            raise KeyboardInterrupt
+        return execute(run, progress)
+
+    monkeypatch.setattr(Run, "execute", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        simulate(repeats=3)
+    assert netfl.load_results(tmp_path / "out-0").summary.seed.tolist() == [0, 1]
+
+
+def test_a_later_format_and_a_foreign_folder_are_refused(timeline, tmp_path):
+    results = timeline()
+    (results.folder / results.summary.folder[0] / "run.json").write_text('{"format": 99}')
+    with pytest.raises(netfl.InputError, match="later netfl"):
+        netfl.load_results(results.folder)
+    with pytest.raises(netfl.InputError, match=r"summary\.csv"):
+        netfl.load_results(tmp_path)
+
+
+def test_own_model_and_data(simulate):
+    x = torch.rand(500, 3, 4, 4, generator=torch.Generator().manual_seed(0)) - 0.5
+    module = nn.Sequential(nn.Conv2d(3, 2, 4), nn.Flatten())
+    before = module[0].weight.clone()
+    results = simulate(module=module, arrays=(x, x[:, 0].sum((1, 2)) > 0), training={"lr": 1}, stop={"rounds": 20})
+    assert results.summary.accuracy[0] > 0.9
+    assert torch.equal(module[0].weight, before)
+    module.load_state_dict(weights(results))

@@ -1,0 +1,172 @@
+"""Stacked training against a plain torch.optim loop, in 64 bits so that any disagreement is a bug, not rounding."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from netfl.data.dataset import Samples, from_arrays
+from netfl.training.batches import Job, shuffled
+from netfl.training.models import Cnn, LeNet, Linear, Mlp
+from netfl.training.net import Net, State, seeded
+from netfl.training.settings import CosineDecay, ExponentialDecay, InverseDecay, StepDecay, Training
+from netfl.training.trainer import Trainer
+
+SHAPE, CLASSES = (1, 16, 18), 4
+FLAT = 16 * 18
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5}
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.inner, self.last = nn.Linear(FLAT, 8), nn.Linear(8, 8), nn.Linear(8, CLASSES)
+        self.gain = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x + self.gain * self.inner(x).tanh())
+
+
+def tied():
+    shared = nn.Linear(8, 8)
+    return nn.Sequential(nn.Linear(FLAT, 8), shared, nn.Tanh(), shared, nn.Linear(8, CLASSES))
+
+
+STACKED = {
+    "linear": lambda: Linear().build(SHAPE, CLASSES),
+    "mlp": lambda: Mlp(hidden=[12, 7]).build(SHAPE, CLASSES),
+    "lenet": lambda: LeNet().build(SHAPE, CLASSES),
+    "cnn": lambda: Cnn().build(SHAPE, CLASSES),
+    "strided": lambda: nn.Sequential(
+        nn.Conv2d(1, 3, (3, 2), padding=(0, 1), bias=False),
+        nn.GELU(),
+        nn.Conv2d(3, 2, (2, 3), stride=(2, 3), padding=(1, 2)),
+        nn.AvgPool2d(2),
+        nn.Linear(3, 5),
+        nn.Sequential(nn.Flatten(), nn.Linear(40, CLASSES, bias=False)),
+    ),
+}
+SINGLE = {
+    "residual": Residual,
+    "tied": tied,
+    "frozen": lambda: nn.Sequential(nn.Linear(FLAT, 8).requires_grad_(False), nn.Linear(8, CLASSES)),
+    "batch norm": lambda: nn.Sequential(nn.Conv2d(1, 2, 9), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(160, CLASSES)),
+}
+RULES = {
+    "sgd": ({}, 0),
+    "proximal": ({}, 0.3),
+    "decay": ({"weight_decay": 0.05}, 0),
+    "momentum": ({"momentum": 0.9}, 0),
+    "everything": ({"momentum": 0.5, "weight_decay": 0.05, "loss": "squared"}, 0.3),
+    "adam": ({"optimizer": "adam", "weight_decay": 0.01}, 0.1),
+    "scaled": ({"scale_short_batches": True}, 0),
+}
+
+
+def plain_loop(module, x, y, job, training, mu):
+    parameters = [p for p in module.parameters() if p.requires_grad]
+    anchor = parameters_to_vector(parameters).detach().clone()
+    if training.optimizer == "adam":
+        optimizer = torch.optim.Adam(parameters, job.lr, weight_decay=training.weight_decay)
+    else:
+        optimizer = torch.optim.SGD(parameters, job.lr, training.momentum, weight_decay=training.weight_decay)
+    for rows in shuffled(job):
+        rows = rows[rows >= 0]
+        scores = module.train()(x[rows])
+        if training.loss == "squared":
+            loss = functional.mse_loss(scores, functional.one_hot(y[rows], CLASSES).to(scores.dtype))
+        else:
+            loss = functional.cross_entropy(scores, y[rows])
+        if training.scale_short_batches:
+            loss = loss * len(rows) / training.batch_size
+        optimizer.zero_grad()
+        (loss + mu / 2 * (parameters_to_vector(parameters) - anchor).square().sum()).backward()
+        optimizer.step()
+    return parameters_to_vector(parameters).detach() - anchor
+
+
+def compare(build, rule, dtype, batches=(5, 5, 3, 5), lrs=(0.02,) * 4):
+    """Four clients that differ in size, steps, last batch and start model."""
+    rng = np.random.default_rng(0)
+    dataset = from_arrays((rng.random((150, *SHAPE)), rng.integers(CLASSES, size=150)))
+    x, y = torch.from_numpy(dataset.train.x).to(dtype), torch.from_numpy(dataset.train.y)
+    settings, mu = RULES[rule]
+    training = Training(batch_size=5, **settings)
+    with seeded(1):
+        net = Net(build(), dataset)
+        net.module.to(dtype)
+        size = len(net.initial.parameters)
+        starts = [State(net.initial.parameters.to(dtype) + 0.01 * torch.randn(size), net.initial.buffers) for _ in lrs]
+    reference = copy.deepcopy(net.module)
+    trainer = Trainer(net, Samples(x.numpy(), dataset.train.y), training, mu)
+    parts = np.split(np.arange(len(y)), [12, 22, 25])
+    jobs = [Job(*job, seed) for seed, job in enumerate(zip(parts, batches, (4, 7, 1, 5), lrs, strict=True))]
+    for job, start, update in zip(jobs, starts, trainer.run(jobs, starts), strict=True):
+        module = copy.deepcopy(reference)
+        vector_to_parameters(start.parameters.clone(), [p for p in module.parameters() if p.requires_grad])
+        wanted = plain_loop(module, x.view(-1, *net.shape), y, job, training, mu)
+        assert wanted.abs().max() > 1e-4
+        torch.testing.assert_close(update.parameters, wanted, rtol=0, atol=TOLERANCE[dtype])
+        assert update.buffers.tolist() == pytest.approx([v for b in module.buffers() for v in b.flatten().tolist()])
+    return trainer
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("model", STACKED)
+def test_stacked_equals_a_plain_loop(model, rule):
+    assert compare(STACKED[model], rule, torch.float64).unstackable is None
+
+
+@pytest.mark.parametrize("model", STACKED)
+def test_stacked_equals_a_plain_loop_in_32_bits(model):
+    compare(STACKED[model], "everything", torch.float32)
+
+
+@pytest.mark.parametrize("rule", ["sgd", "proximal", "everything", "adam"])
+@pytest.mark.parametrize("model", SINGLE)
+def test_client_by_client_equals_a_plain_loop(model, rule):
+    assert compare(SINGLE[model], rule, torch.float64).unstackable
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_clients_of_one_stack_may_differ_in_step_size(rule):
+    compare(STACKED["mlp"], rule, torch.float64, lrs=(0.02, 0.01, 0.05, 0.03))
+
+
+def test_full_batches_of_unequal_size():
+    compare(STACKED["lenet"], "proximal", torch.float64, batches=(12, 10, 3, 95))
+
+
+def test_each_epoch_is_a_fresh_permutation_and_partial_work_is_a_prefix():
+    job = Job(np.arange(100, 123), 10, 6, 0.1, seed=5)
+    first, second = shuffled(job).reshape(2, 30)
+    assert sorted(first[:23]) == sorted(second[:23]) == list(range(100, 123))
+    assert (first[23:] == -1).all()
+    assert list(first) != list(second)
+    assert (shuffled(job._replace(steps=2)) == shuffled(job)[:2]).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "count"), [(Linear(), 7850), (Mlp(), 199_210), (LeNet(), 44_426), (Cnn(), 1_663_370)]
+)
+def test_parameter_counts_are_the_published_ones(model, count):
+    assert sum(p.numel() for p in model.build((1, 28, 28), 10).parameters()) == count
+
+
+@pytest.mark.parametrize(
+    ("schedule", "updates", "scale"),
+    [
+        (ExponentialDecay(factor=0.25, every=10), 5, 0.5),
+        (StepDecay(factor=0.5, every=10), 29, 0.25),
+        (InverseDecay(updates=10, power=0.5), 30, 0.5),
+        (CosineDecay(updates=10, final=0.2), 5, 0.6),
+        (CosineDecay(updates=10, final=0.2), 15, 0.2),
+    ],
+)
+def test_schedules(schedule, updates, scale):
+    assert schedule.scale(updates) == pytest.approx(scale)
