@@ -39,7 +39,7 @@ def make_record(scenario: Scenario, world: World) -> Record:
         "time_s": last["time_s"],
         "rounds": last["round"],
         **{key: last[key] for key in ("updates", "accuracy", "loss")},
-        **_to_target(metrics, scenario.evaluation.target_accuracy),
+        **_to_target(metrics, None if weights is None else scenario.evaluation.target_accuracy),
         **{key: last[key] for key in ("bytes_up", "bytes_down")},
         "tasks": len(tasks),
         "wasted_share": _wasted_share(tasks),
