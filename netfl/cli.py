@@ -64,7 +64,7 @@ def simulate(
         from netfl.study import run_study
 
         with showing_progress(len(study.variants) * len(study.seeds)) as progress:
-            folder, summaries = run_study(study, Inputs(study.folder), out, timing_only, progress)
+            folder, summaries = run_study(study, Inputs(study.files), out, timing_only, progress)
         console = Console()
         if not console.is_terminal:
             console.width = 200
@@ -80,7 +80,7 @@ def check(scenario: ScenarioFile, assignments: Assignments = None) -> None:
         from netfl.run import Inputs
         from netfl.study import check_study
 
-        check_study(study, Inputs(study.folder))
+        check_study(study, Inputs(study.files))
     for variant in study.variants:
         s = variant.scenario
         typer.echo(f"{variant.label}: {s.algorithm.kind} under {s.protocol.kind} on {s.size:,} devices")

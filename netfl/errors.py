@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from textwrap import shorten
 
 
 class InputError(ValueError):
@@ -25,8 +26,18 @@ def blame(place: object) -> Iterator[None]:
         raise InputError(f"{place}: {error}" if place else str(error)) from None
 
 
+@contextmanager
+def under(table: str) -> Iterator[None]:
+    """The keys of the input errors raised inside belong to this table."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(error.problem, f"{table}.{error.key}".rstrip(".")) from None
+
+
 def hint(word: object, known: Iterable[str]) -> str:
     """The nearest known word, or all of them when none is near."""
     names = {name.lower(): name for name in known}
     near = get_close_matches(str(word).lower(), names, n=1, cutoff=0.7)
-    return f"did you mean {names[near[0]]}?" if near else f"choose from {', '.join(names.values())}"
+    listed = ", ".join(names.values())
+    return f"did you mean {names[near[0]]}?" if near else f"choose from {shorten(listed, 220, placeholder=' ...')}"

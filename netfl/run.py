@@ -2,18 +2,21 @@
 
 import copy
 from collections.abc import Callable
-from pathlib import Path
 
+import networkx as nx
+import numpy as np
 from torch import nn
 
 from netfl.data.dataset import Dataset
-from netfl.devices.compute import Workload
+from netfl.devices.compute import Workload, seconds_for
 from netfl.devices.fleet import Fleet
 from netfl.engine.learner import Learner
 from netfl.engine.random import Stream
 from netfl.errors import InputError, blame
+from netfl.network.layout import Layout
 from netfl.protocols.world import World
 from netfl.results.record import Record, make_record
+from netfl.scenario.files import Files
 from netfl.scenario.schema import Scenario
 from netfl.training.learner import TorchLearner
 from netfl.training.net import Net, seeded
@@ -23,10 +26,12 @@ BYTES_PER_VALUE = 4
 
 
 class Inputs:
-    """The data and model of a study's runs: what Python handed over, or else what each scenario names."""
+    """The data, model and graph of a study's runs: what Python handed over, or else what each scenario names."""
 
-    def __init__(self, folder: Path, model: UserModel | None = None, data: Dataset | None = None) -> None:
-        self.folder, self.model, self.data = folder, model, data
+    def __init__(
+        self, files: Files, model: UserModel | None = None, data: Dataset | None = None, graph: nx.Graph | None = None
+    ) -> None:
+        self.files, self.model, self.data, self.graph = files, model, data, graph
         self._loaded: tuple[object, Dataset] | None = None
 
     def dataset(self, scenario: Scenario, seed: int) -> Dataset:
@@ -34,7 +39,7 @@ class Inputs:
             return self.data
         source = scenario.data.source(scenario.size, seed)
         if not self._loaded or self._loaded[0] != source:
-            self._loaded = source, scenario.data.load(self.folder, scenario.size, seed)
+            self._loaded = source, scenario.data.load(self.files, scenario.size, seed)
         return self._loaded[1]
 
     def net(self, scenario: Scenario, dataset: Dataset, seed: int) -> Net:
@@ -54,13 +59,19 @@ class Run:
         if timing_only and scenario.stop.accuracy:
             raise InputError('needs training, so it cannot end a timing-only run; set it to "none"', "stop.accuracy")
         self.scenario, self.seed, self.timing_only = scenario, seed, timing_only
+        self.fleet = Fleet(scenario.devices, seed, inputs.files)
+        self.layout = Layout(scenario.network, inputs.graph, scenario.protocol.sites, self.fleet, inputs.files)
         dataset = inputs.dataset(scenario, seed)
         self.split = scenario.data.split(dataset, scenario.size, seed)
         self.net = inputs.net(scenario, dataset, seed)
+        flop = 0 if np.isnan(self.fleet.flops).all() else self.net.flop_per_sample()
+        if correlation := scenario.data.speed_correlation:
+            batch = float(scenario.training.batches(self.split.samples)[0].mean())
+            correlation.apply(self.split, seconds_for(self.fleet, batch, flop), Stream(seed, "correlation").generator())
         self.workload = Workload(
             self.split.samples,
             *scenario.training.batches(self.split.samples),
-            self.net.flop_per_sample() if any(group.flops for group in scenario.devices.values()) else 0,
+            flop,
             round(scenario.model.payload or BYTES_PER_VALUE * sum(map(len, self.net.initial))),
         )
 
@@ -72,7 +83,7 @@ class Run:
             learner = TorchLearner(
                 self.net, self.split, self.workload.batch, s.training, s.algorithm, per_client, self.seed
             )
-        world = World(Fleet(s.devices, self.seed), self.workload, s.network, learner, s.stop, s.evaluation, progress)
+        world = World(self.fleet, self.workload, self.layout, learner, s.stop, s.evaluation, progress)
         world.clock.process(s.protocol.run(world, s.algorithm))
         world.run()
         return make_record(s, world)

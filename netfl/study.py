@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
 import pandas as pd
 import torch
 
@@ -16,10 +17,17 @@ from netfl.errors import InputError, blame
 from netfl.results.files import Results, claim_folder, folder_names, load_results, write_run, write_summary
 from netfl.run import Inputs, Run, UserModel
 from netfl.scenario.reading import Study, read_study
+from netfl.scenario.schema import Scenario
 
 Summaries = dict[str, list[dict[str, Any]]]  # for each variant's label, a row for each seed
 Progress = Callable[[str, float], None]  # the run at hand, and how many runs are done, in fractions
 SUMMARY_PERIOD_S = 5
+# The keys of a table that still count when Python hands over the model, the data or the graph.
+KEPT = {
+    "model": {"payload"},
+    "data": {"partition", "speed_correlation"},
+    "network": {"server_bandwidth", "default_link", "server", "failures"},
+}
 
 
 def simulate(
@@ -28,6 +36,7 @@ def simulate(
     overrides: Mapping[str, Any] | None = None,
     model: UserModel | None = None,
     data: Any = None,
+    network: nx.Graph | None = None,
     out: str | os.PathLike[str] | None = None,
     timing_only: bool = False,
 ) -> Results:
@@ -39,11 +48,14 @@ def simulate(
         model: replaces the scenario's model. A function that returns a module is called under each run's seed;
             a module is copied, so that every run starts from its weights.
         data: replaces the scenario's data set: `(x, y)`, of which a fifth is held out, or `((x, y), (test_x, test_y))`.
+        network: a networkx graph that replaces the scenario's.
         out: a new or empty folder. Default: `results/<scenario>/<timestamp>`.
         timing_only: run the clock without training.
     """
     study = read_study(scenario, overrides, {"model": "linear"} if model is not None else None)
-    inputs = Inputs(study.folder, model, None if data is None else _dataset(data))
+    if not isinstance(network, nx.Graph | None):
+        raise InputError("must be a networkx graph", "network")
+    inputs = Inputs(study.files, model, None if data is None else _dataset(data), network)
     return load_results(run_study(study, inputs, out, timing_only)[0])
 
 
@@ -57,15 +69,20 @@ def _dataset(data: Any) -> Dataset:
 
 def check_study(study: Study, inputs: Inputs, timing_only: bool = False) -> None:
     """Build each variant once, so that no error waits for the runs before it."""
-    scenarios = [variant.scenario for variant in study.variants]
-    with blame(study.file):
-        if inputs.model is not None and len({s.model.model_dump_json(exclude={"payload"}) for s in scenarios}) > 1:
-            raise InputError("differs between the runs, but model= replaces it in all of them", "model")
-        if inputs.data and len({s.data.model_dump_json(exclude={"partition"}) for s in scenarios}) > 1:
-            raise InputError("differs between the runs, but data= replaces it in all of them", "data")
+    for table in _replaced(inputs):
+        if len({getattr(v.scenario, table).model_dump_json(exclude=KEPT[table]) for v in study.variants}) > 1:
+            with blame(study.file):
+                raise InputError(f"differs between the runs, but {table}= replaces it in all of them", table)
     for variant in study.variants:
-        with blame(study.place(variant)):
-            Run(variant.scenario, study.seeds[0], inputs, timing_only)
+        for seed in study.seeds if variant.scenario.network.graph else study.seeds[:1]:  # a random graph may fall apart
+            with blame(study.place(variant)):
+                Run(variant.scenario, seed, inputs, timing_only)
+
+
+def _replaced(inputs: Inputs) -> list[str]:
+    return [
+        table for table, given in zip(KEPT, (inputs.model, inputs.data, inputs.graph), strict=True) if given is not None
+    ]
 
 
 def run_study(
@@ -112,14 +129,10 @@ def _report(progress: Progress, run: str, done: int, fraction: float) -> None:
     progress(run, done + fraction)
 
 
-def _identity(name: str, point: dict[str, Any], seed: int, scenario: Any, inputs: Inputs) -> dict[str, Any]:
+def _identity(name: str, point: dict[str, Any], seed: int, scenario: Scenario, inputs: Inputs) -> dict[str, Any]:
     table = scenario.as_table()
-    if inputs.model is not None:
-        table["model"] = {"given": "from Python"} | {
-            key: table["model"][key] for key in table["model"].keys() & {"payload"}
-        }
-    if inputs.data:
-        table["data"] = {"given": "from Python"} | {
-            key: table["data"][key] for key in table["data"].keys() & {"partition"}
+    for key in _replaced(inputs):
+        table[key] = {"given": "from Python"} | {
+            inner: value for inner, value in table[key].items() if inner in KEPT[key]
         }
     return {"variant": name, "sweep": point, "seed": seed, "scenario": table, "threads": torch.get_num_threads()}

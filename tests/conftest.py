@@ -28,8 +28,10 @@ def simulate(tmp_path, monkeypatch):
     monkeypatch.setattr("netfl.results.plots.plot_accuracy", lambda *_: None)
     folders = (tmp_path / f"out-{i}" for i in itertools.count())
 
-    def run(timing_only=False, module=None, arrays=None, **tables):
-        return netfl.simulate(scenario(**tables), out=next(folders), timing_only=timing_only, model=module, data=arrays)
+    def run(timing_only=False, module=None, arrays=None, graph=None, **tables):
+        return netfl.simulate(
+            scenario(**tables), out=next(folders), timing_only=timing_only, model=module, data=arrays, network=graph
+        )
 
     return run
 

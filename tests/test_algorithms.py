@@ -27,7 +27,8 @@ class Reference:
     """Softmax regression by full-batch descent, on the devices' real shares of the data."""
 
     def __init__(self, **tables):
-        run = Run(read_study(scenario(**tables)).variants[0].scenario, 0, Inputs(None), timing_only=False)
+        study = read_study(scenario(**tables))
+        run = Run(study.variants[0].scenario, 0, Inputs(study.files), timing_only=False)
         self.split, self.initial = run.split, run.net.initial.parameters
 
     def descend(self, start, device, steps, lr, mu=0.0):

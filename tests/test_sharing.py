@@ -1,65 +1,83 @@
 """Bandwidth sharing against a slow, direct simulation in exact fractions."""
 
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from netfl.engine.clock import SECOND, Clock, Phase, Timer
-from netfl.network.sharing import Link, Transfer, exact_rate
+from netfl.engine.clock import Clock, Phase, Timer
+from netfl.engine.time import SECOND
+from netfl.network.sharing import Link, Path, Sharing, exact_rate
+from netfl.network.transfers import Shared
 
 
-def fair_rates(caps, capacity):
-    rates, left = {}, Fraction(capacity)
-    for rank, flow in enumerate(sorted(caps, key=caps.get)):
-        rates[flow] = min(caps[flow], left / (len(caps) - rank))
-        left -= rates[flow]
+def fair_rates(flows, capacities):
+    """Progressive filling. A flow's cap is a link of its own."""
+    room = dict(enumerate(map(Fraction, capacities))) | {
+        ("own", i): Fraction(min(f.cap, 1e30)) for i, f in flows.items()
+    }
+    rising, rates = {i: {*flow.links, ("own", i)} for i, flow in flows.items()}, {}
+    while rising:
+        users = {link: [i for i in rising if link in rising[i]] for link in room}
+        full = min((link for link in room if users[link]), key=lambda link: room[link] / len(users[link]))
+        rate = room[full] / len(users[full])
+        for i in users[full]:
+            rates[i] = rate
+            for link in rising.pop(i):
+                room[link] -= rate
     return rates
 
 
-def reference(flows, capacity):
-    """Each flow's end and drained bytes. A flow is (start, cut, bytes, cap)."""
+def reference(flows, capacities):
+    """Each flow's end and drained bytes."""
     now, left, ends = Fraction(0), {}, {}
     while len(ends) < len(flows):
-        left |= {i: Fraction(8 * size) for i, (start, _, size, _) in enumerate(flows) if start == now}
-        for i in [i for i in left if left[i] == 0 or flows[i][1] == now]:
-            ends[i] = (now, flows[i][2] - left.pop(i) / 8)
-        rates = fair_rates({i: flows[i][3] for i in left}, capacity)
-        times = [t for flow in flows for t in flow[:2] if t > now] + [now + left[i] / rates[i] for i in left]
-        then = min(times, default=now)
+        left |= {i: Fraction(8 * flow.size) for i, flow in enumerate(flows) if flow.start == now}
+        for i in [i for i in left if left[i] == 0 or flows[i].cut == now]:
+            ends[i] = (now, flows[i].size - left.pop(i) / 8)
+        rates = fair_rates({i: flows[i] for i in left}, capacities)
+        times = [t for flow in flows for t in (flow.start, flow.cut) if t > now]
+        then = min(times + [now + left[i] / rates[i] for i in left], default=now)
         left = {i: bits - rates[i] * (then - now) for i, bits in left.items()}
         now = then
     return ends
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_ends_and_drained_bytes_match_the_reference(seed):
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_ends_and_drained_bytes_match_the_reference(seed, count):
     rng = np.random.default_rng(seed)
-    capacity = int(rng.choice([3e6, 2e7, 1e8]))
+    capacities = rng.choice([3e6, 1e7, 2e7, 1e8], count).tolist()
     flows = [
-        (
-            start,
-            start + int(rng.choice([1, 2, 10**4])),
-            int(rng.integers(1e5, 2e6)),
-            rng.choice([1e6, 3e6, 7e6, 5e7, np.inf]),
+        SimpleNamespace(
+            start=start,
+            cut=start + int(rng.choice([1, 2, 10**4])),
+            size=int(rng.integers(1e5, 2e6)),
+            cap=rng.choice([1e6, 3e6, 7e6, 5e7, np.inf], p=[0.3, 0.3, 0.2, 0.1, 0.1]),
+            links=tuple(np.unique(rng.integers(count, size=3)).tolist()),
         )
         for start in rng.integers(0, 20, 30).tolist()
     ]
     clock, ends = Clock(), {}
-    link = Link(clock, exact_rate(capacity))
+    sharing, links = Sharing(clock), [Link(exact_rate(capacity)) for capacity in capacities]
+    paths = {key: Path(sharing, [links[i] for i in key]) for key in {flow.links for flow in flows}}
 
-    def send(i, start, cut, size, cap):
-        yield Timer(clock, start * SECOND, Phase.START)
-        transfer = Transfer(clock, size, exact_rate(cap), link, 0, i, lambda _: ends.update({i: (clock.now, size)}))
-        yield Timer(clock, (cut - start) * SECOND, Phase.DEADLINE)
+    def send(i, flow):
+        def arrive(_):
+            ends[i] = (clock.now, flow.size)
+
+        yield Timer(clock, flow.start * SECOND, Phase.START)
+        route = SimpleNamespace(path=paths[flow.links], latency=0, transfers={})
+        transfer = Shared(clock, flow.size, exact_rate(flow.cap), 0, Phase.ARRIVE + i, arrive, route)
+        yield Timer(clock, (flow.cut - flow.start) * SECOND, Phase.DEADLINE)
         if i not in ends:
             ends[i] = (clock.now, transfer.drained_bytes())
             transfer.cancel()
 
     for i, flow in enumerate(flows):
-        clock.process(send(i, *flow))
-    clock.run()
-    exact = [(*flow[:3], Fraction(min(flow[3], 1e30))) for flow in flows]
-    for i, (end, drained) in reference(exact, capacity).items():
+        clock.process(send(i, flow))
+    clock.advance()
+    for i, (end, drained) in reference(flows, capacities).items():
         assert ends[i][0] / SECOND == pytest.approx(float(end), abs=1e-6)
         assert ends[i][1] == pytest.approx(float(drained), abs=2)

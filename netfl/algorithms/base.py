@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -53,17 +54,19 @@ class Averaging(Algorithm):
         return [size / total for size in sizes]
 
     def aggregate(self, model: Order[State], updates: Sequence[Update], weights: Sequence[float]) -> Order[State]:
-        # A chain of orders, so that each update is freed as soon as it is added.
-        total: Order[State] = Order(_zero, model)
-        seen = 0.0
-        for update, weight in zip(updates, weights, strict=True):
-            seen += weight
-            total = Order(partial(_add, weight, weight / seen), total, update.result)
-        return Order(self.step, model, total)
+        return Order(self.step, model, weighted_sum(model, [update.result for update in updates], weights))
 
     def step(self, model: State, total: State) -> State:
         lr = self.server_lr or 1 / self.updates_per_step
         return State(model.parameters.add(total.parameters, alpha=lr), total.buffers)
+
+
+def weighted_sum(like: Order[State], terms: Sequence[Order[State]], weights: Sequence[float]) -> Order[State]:
+    """A chain of orders, so that each term is freed as soon as it is added."""
+    total: Order[State] = Order(_zero, like)
+    for term, weight, seen in zip(terms, weights, accumulate(weights), strict=True):
+        total = Order(partial(_add, weight, weight / seen), total, term)
+    return total
 
 
 def _zero(model: State) -> State:

@@ -10,7 +10,7 @@ from netfl.training.settings import Training
 class FedAvg(Averaging):
     """Local SGD, then the mean of the models (McMahan et al., 2017)."""
 
-    protocols = ("sync",)
+    protocols = ("sync", "hierarchical")
 
     kind: Literal["fedavg"] = "fedavg"
 
@@ -18,7 +18,7 @@ class FedAvg(Averaging):
 class FedSgd(Averaging):
     """One gradient from each device, on all its samples or on one batch of `training.batch_size`."""
 
-    protocols = ("sync",)
+    protocols = ("sync", "hierarchical")
 
     kind: Literal["fedsgd"] = "fedsgd"
 

@@ -8,7 +8,7 @@ from netfl.algorithms.base import Averaging, Mu
 class FedProx(Averaging):
     """FedAvg with a proximal term (Li et al., 2020). Partial work is `protocol.stragglers = "partial"`."""
 
-    protocols = ("sync",)
+    protocols = ("sync", "hierarchical")
 
     kind: Literal["fedprox"] = "fedprox"
     mu: Mu = 0.01

@@ -1,19 +1,26 @@
-"""Ways to deal a training set to devices. Each gives every sample one owner, in bounded time."""
+"""Ways to deal a training set to devices. Each ends in bounded time."""
 
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
-from netfl.data.dataset import Ints, by_label
+from netfl.data.dataset import Dataset, Ints, by_label
+from netfl.data.split import Disjoint, Resampled, Split
+from netfl.engine.random import Stream
 from netfl.errors import InputError
+from netfl.scenario.distributions import PerDevice, Spread, deal
 from netfl.scenario.settings import Count, Settings, Whole
 
 DRAW_BUDGET = 1_000_000  # Dirichlet shares drawn in all before short devices are topped up instead
 MOST_DRAWS = 200
+MOST_SAMPLES = 10**7
 
 
 class Partition(Settings):
+    def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
+        return Disjoint(dataset, self.owners(dataset.train.y, devices, stream.generator()), devices)
+
     def owners(self, labels: Ints, devices: int, rng: np.random.Generator) -> Ints:
         raise NotImplementedError
 
@@ -92,4 +99,16 @@ def _top_up(owners: Ints, devices: int, least: int, rng: np.random.Generator) ->
     owners[np.sort(rng.choice(spare, len(takers), replace=False))] = takers
 
 
-PARTITIONS = (Iid, Shards, Dirichlet)
+class Resample(Partition):
+    """Each device draws its own IID samples from the whole set, with replacement. For fleets larger than the data."""
+
+    kind: Literal["resample"] = "resample"
+    samples_per_client: Annotated[PerDevice, Spread(Annotated[float, Field(ge=1, le=MOST_SAMPLES)])]
+    """A number, a list or a distribution; rounded."""
+
+    def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
+        sizes = deal(self.samples_per_client, stream.branch(0).uniform(np.arange(devices, dtype=np.uint64)))
+        return Resampled(dataset, sizes.round().clip(1, MOST_SAMPLES).astype(np.int64), stream.branch(1))
+
+
+PARTITIONS = (Iid, Shards, Dirichlet, Resample)

@@ -1,18 +1,19 @@
 """The `[data]` table."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from netfl.data import synthetic
+from netfl.data.correlation import SpeedCorrelation
 from netfl.data.dataset import Dataset, from_arrays
 from netfl.data.downloads import FASHION_MNIST, MNIST
 from netfl.data.idx import read_folder
-from netfl.data.partitions import PARTITIONS, Iid, Partition
-from netfl.data.split import Split
+from netfl.data.partitions import PARTITIONS, Iid, Partition, Resample
+from netfl.data.split import Disjoint, Split
 from netfl.engine.random import Stream
 from netfl.errors import InputError, blame
+from netfl.scenario.files import Files
 from netfl.scenario.settings import Kinds, Settings
 
 Deviation = Annotated[float, Field(ge=0, le=1e3)]
@@ -29,6 +30,8 @@ class Data(Settings):
     """A folder of IDX files, relative to the scenario file."""
     partition: Annotated[Partition, Kinds(*PARTITIONS)] | None = None
     """Default: `iid`. `synthetic` is drawn per device and takes no partition."""
+    speed_correlation: SpeedCorrelation | None = None
+    """See below."""
     alpha: Deviation | None = None
     """`synthetic`: the paper's alpha (default 1). It shifts all logits alike, so it changes no sample or label."""
     beta: Deviation | None = None
@@ -44,6 +47,8 @@ class Data(Settings):
             self.refuse("partition", because='on synthetic data, which are drawn per device; set it to "none"')
         else:
             self.refuse("alpha", "beta", "iid", "size_sigma", because='unless name = "synthetic"')
+        if isinstance(self.partition, Resample) and self.speed_correlation and self.speed_correlation.by == "label":
+            self.refuse("speed_correlation", because="by label when all devices resample the same labels")
         if self.iid:
             self.refuse("alpha", "beta", because="with iid = true")
         return self
@@ -52,10 +57,10 @@ class Data(Settings):
         """Equal for two runs exactly when `load` gives them the same data."""
         return (self, devices, seed) if self.name == "synthetic" else (self.name, self.path)
 
-    def load(self, folder: Path, devices: int, seed: int) -> Dataset:
+    def load(self, files: Files, devices: int, seed: int) -> Dataset:
         with blame("data.path" if self.path else "data.name"):
             if self.path:
-                return read_folder(folder / Path(self.path).expanduser())
+                return read_folder(files.path(self.path))
             if self.name == "synthetic":
                 alpha, beta = (1.0 if value is None else value for value in (self.alpha, self.beta))
                 sigma = 2.0 if self.size_sigma is None else self.size_sigma
@@ -70,9 +75,7 @@ class Data(Settings):
             raise InputError("is required, or else data.path")
 
     def split(self, dataset: Dataset, devices: int, seed: int) -> Split:
-        owners = dataset.train.owner
-        if owners is None:
-            with blame("data.partition"):
-                rng = Stream(seed, "partition").generator()
-                owners = (self.partition or Iid()).owners(dataset.train.y, devices, rng)
-        return Split(dataset, owners, devices)
+        if dataset.train.owner is not None:
+            return Disjoint(dataset, dataset.train.owner, devices)
+        with blame("data.partition"):
+            return (self.partition or Iid()).split(dataset, devices, Stream(seed, "partition"))

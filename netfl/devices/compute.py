@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netfl.devices.fleet import Fleet
-from netfl.engine.clock import SECOND
 from netfl.engine.random import Stream
+from netfl.engine.time import SECOND
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,19 @@ class Workload:
     message_bytes: int
 
 
+def seconds_for(fleet: Fleet, batch: float, flop_per_sample: float) -> NDArray[np.float64]:
+    """What one step on this many samples takes each device."""
+    per_sample = np.where(np.isnan(fleet.flops), fleet.sample_time, flop_per_sample / fleet.flops)
+    return np.where(np.isnan(fleet.step_time), batch * per_sample, fleet.step_time)
+
+
 class Compute:
     def __init__(self, fleet: Fleet, workload: Workload) -> None:
         self._fleet, self._workload = fleet, workload
         self._per_step = ~np.isnan(fleet.step_time)
-        per_sample = np.where(np.isnan(fleet.flops), fleet.sample_time, workload.flop_per_sample / fleet.flops)
-        self._unit_ticks = np.where(self._per_step, fleet.step_time, per_sample) * SECOND
+        self._unit_ticks = seconds_for(fleet, 1, workload.flop_per_sample) * SECOND
+        self.may_fail = any(group.failure for group in fleet.groups)
+        self._failure = Stream(fleet.seed, "failure")
         self._jitter, self._slowdown = Stream(fleet.seed, "jitter"), Stream(fleet.seed, "slowdown")
 
     def pace(self, device: int, task: int) -> float:
@@ -41,6 +48,11 @@ class Compute:
         if group.slowdown and self._slowdown.uniform(device, task) < group.slowdown.probability:
             pace *= group.slowdown.factor
         return pace
+
+    def fails_at(self, device: int, task: int) -> float:
+        """The share of its compute after which the task fails; 1 or more if it does not."""
+        chance = self._fleet.groups[self._fleet.group.item(device)].failure
+        return self._failure.uniform(device, task) / chance if chance else 1
 
     def duration(self, device: int, pace: float, steps: int) -> int:
         units = steps

@@ -1,34 +1,74 @@
 """The devices of one run. Each is a row of these arrays; an idle device costs nothing else."""
 
+import math
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 
 import numpy as np
 
-from netfl.devices.groups import DeviceGroup
+from netfl.devices.groups import POWERS, DeviceGroup
+from netfl.devices.schedules import Schedule, outside
+from netfl.devices.tables import SPEEDS
 from netfl.engine.random import Stream
+from netfl.engine.time import ticks
+from netfl.errors import blame
+from netfl.network.traces import Trace, Traced
 from netfl.scenario.distributions import Floats, deal
+from netfl.scenario.files import Files
+from netfl.scenario.intervals import boundaries
 
 
 class Fleet:
-    def __init__(self, groups: Mapping[str, DeviceGroup], seed: int) -> None:
-        self.names, self.groups, self.seed = list(groups), list(groups.values()), seed
-        self.group = np.repeat(np.arange(len(groups)), [group.count for group in self.groups])
+    def __init__(self, groups: Mapping[str, DeviceGroup], seed: int, files: Files) -> None:
+        self.names, self.groups, self.seed, self._files = list(groups), list(groups.values()), seed, files
+        self.quantities = [group.quantities(files) for group in self.groups]
+        counts = [group.count for group in self.groups]
+        self.slices = [slice(a, b) for a, b in pairwise([0, *accumulate(counts)])]
+        self.group = np.repeat(np.arange(len(groups), dtype=np.int32), counts)
         self.size = len(self.group)
-        # The three speeds share a stream, so a device keeps its rank when a variant states speed another way.
-        self.step_time, self.sample_time, self.flops = (self._draw(key, "speed") for key in DeviceGroup.alternatives)
-        self.uplink, self.downlink, self.latency = (self._draw(key, key) for key in ("uplink", "downlink", "latency"))
+        self._traces: dict[tuple[int, str], list[Trace]] = {}
+        self._offsets = Stream(seed, "trace offset")
+        scale = np.array([group.compute_scale for group in self.groups])[self.group]
+        step_time, sample_time, flops = (self._draw(key, math.nan) for key in SPEEDS)
+        self.step_time, self.sample_time, self.flops = step_time * scale, sample_time * scale, flops / scale
+        self.uplink, self.downlink, self.battery = (
+            self._draw(key, math.inf) for key in ("uplink", "downlink", "battery")
+        )
+        self.latency = self._draw("latency", 0.0)
+        self.compute_power, self.upload_power, self.download_power = (self._draw(key, math.nan) for key in POWERS)
+        self.has_traces = bool(self._traces)
+        self.schedules = [self._schedules(number) for number in range(len(groups))]
 
-    def _draw(self, key: str, purpose: str) -> Floats:
-        """NaN for the devices whose group does not give the key."""
-        u = Stream(self.seed, purpose).uniform(np.arange(self.size, dtype=np.uint64))
-        if key == "flops":
-            u = 1 - u
-        values, first = np.full(self.size, np.nan), 0
-        for group in self.groups:
-            devices = slice(first, first := first + group.count)
-            if (quantity := getattr(group, key)) is not None:
-                values[devices] = deal(quantity, u[devices])
+    def _draw(self, key: str, default: float) -> Floats:
+        if not any(key in given for given in self.quantities):
+            return np.broadcast_to(default, self.size)
+        # The three speeds share a stream, so a device keeps its rank when a variant states speed another way.
+        stream, values = Stream(self.seed, "speed" if key in SPEEDS else key), np.full(self.size, default)
+        for number, (devices, given) in enumerate(zip(self.slices, self.quantities, strict=True)):
+            if isinstance(quantity := given.get(key), Traced):
+                with blame(f"devices.{self.names[number]}.{key}.trace"):
+                    self._traces[number, key] = quantity.load(self._files, self.groups[number].count)
+                quantity = [trace.mean for trace in self._traces[number, key]]
+            if quantity is not None:
+                u = stream.uniform(np.arange(devices.start, devices.stop, dtype=np.uint64))
+                values[devices] = deal(quantity, 1 - u if key == "flops" else u)
         return values
+
+    def _schedules(self, number: int) -> list[Schedule]:
+        group, devices = self.groups[number], range(self.size)[self.slices[number]]
+        schedules = [outside(boundaries(group.offline))] if group.offline else []
+        with blame(f"devices.{self.names[number]}"):
+            return schedules + (
+                [group.availability.schedule(devices, self.seed, self._files)] if group.availability else []
+            )
+
+    def trace(self, device: int, up: bool) -> tuple[Trace, int] | None:
+        """The trace that a device's link follows, if any, and where in it the device starts."""
+        number, key = self.group.item(device), "uplink" if up else "downlink"
+        if not (traces := self._traces.get((number, key))):
+            return None
+        trace, offset = traces[(device - self.slices[number].start) % len(traces)], self.quantities[number][key].offset
+        return trace, int(self._offsets.uniform(device) * trace.period) if offset is None else ticks(offset)
 
     def columns(self) -> dict[str, Floats]:
         return {

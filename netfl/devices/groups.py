@@ -1,14 +1,23 @@
 """A `[devices.NAME]` table."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from netfl.errors import InputError
+from netfl.devices.fedscale import read_capacity
+from netfl.devices.presets import PRESETS
+from netfl.devices.schedules import AVAILABILITIES, AvailabilitySettings
+from netfl.devices.tables import COLUMNS, SPEEDS, read_table
+from netfl.errors import InputError, hint, under
+from netfl.network.traces import Traced
 from netfl.scenario.distributions import PerDevice, Spread
-from netfl.scenario.settings import Count, Fraction, Settings
-from netfl.scenario.units import Delay, Duration, Rate, Speed
+from netfl.scenario.files import Files
+from netfl.scenario.intervals import Intervals
+from netfl.scenario.settings import Count, Fraction, Kinds, Node, OneOrMore, Settings
+from netfl.scenario.units import Delay, Duration, Energy, Power, Rate, Speed
+
+POWERS = ("compute_power", "upload_power", "download_power")
 
 
 class Slowdown(Settings):
@@ -21,34 +30,90 @@ class Slowdown(Settings):
 
 
 class DeviceGroup(Settings):
-    """Devices are numbered from 0 in file order. Each time and rate is a value, a list or a distribution."""
+    """Devices are numbered from 0 in file order. Each quantity with a unit is a value, a list or a distribution.
+    A key given here overrules the same one from a table, a FedScale file or a preset."""
 
-    alternatives = ("step_time", "sample_time", "flops")
+    alternatives = SPEEDS
 
     count: Count = 1
-    """Devices in the group."""
+    """Devices in the group. With a file the default is its rows, which are dealt to the devices in turn."""
     step_time: Annotated[PerDevice, Spread(Duration)] | None = None
-    """Time for one step, whatever its batch holds. One of `step_time`, `sample_time` and `flops` is required."""
+    """Time for one step, whatever its batch holds. A device needs one of `step_time`, `sample_time` and `flops`."""
     sample_time: Annotated[PerDevice, Spread(Duration)] | None = None
     """Time to train on one sample."""
     flops: Annotated[PerDevice, Spread(Speed)] | None = None
     """Sustained speed. torch counts the operations of the model's forward and backward pass."""
+    compute_scale: Annotated[float, Field(ge=1e-9, le=1e9)] = 1.0
+    """Multiplies compute times, to fit measured speeds to your model."""
     jitter: Annotated[float, Field(ge=0, le=5)] = 0.0
     """Each task's compute time is multiplied by a log-normal factor with mean 1 and this sigma."""
     slowdown: Slowdown | None = None
     """See below."""
-    uplink: Annotated[PerDevice, Spread(Rate)] = math.inf
-    """Bandwidth from the device."""
-    downlink: Annotated[PerDevice, Spread(Rate)] = math.inf
-    """Bandwidth to the device."""
+    uplink: Annotated[PerDevice | Traced, Spread(Rate, Traced)] = math.inf
+    """Bandwidth from the device, or a [trace](#traces)."""
+    downlink: Annotated[PerDevice | Traced, Spread(Rate, Traced)] = math.inf
+    """Bandwidth to the device, or a [trace](#traces)."""
     latency: Annotated[PerDevice, Spread(Delay)] = 0.0
     """One way, on the device's link."""
+    at: OneOrMore[Node] | None = None
+    """The network node that its link joins, or a list. Default: in turn, the nodes that can reach the server."""
+    table: str | None = None
+    """A CSV file with a row for each device."""
+    ignore_columns: list[str] | None = None
+    """Columns of numbers in `table` that are not meant for netfl."""
+    fedscale: str | None = None
+    """FedScale's `client_device_capacity`, as a pickle or JSON."""
+    preset: str | None = None
+    """A named device, which gives `flops` and `compute_power`."""
+    offline: Intervals | None = None
+    """Half-open spans, such as `[["4 s", "6 s"], ["1 h", "inf"]]`."""
+    availability: Annotated[AvailabilitySettings, Kinds(*AVAILABILITIES)] | None = None
+    """When it is online, outside those spans. Default: always."""
+    failure: Fraction = 0.0
+    """The chance that a task is lost, at a uniformly drawn point of its compute. The device stays online."""
+    compute_power: Annotated[PerDevice, Spread(Power)] | None = None
+    """Drawn while it computes. Once any of the three powers is given, the others default to 0."""
+    upload_power: Annotated[PerDevice, Spread(Power)] | None = None
+    """Drawn from the start of an upload to its arrival."""
+    download_power: Annotated[PerDevice, Spread(Power)] | None = None
+    """Drawn from the start of a download to its arrival."""
+    battery: Annotated[PerDevice, Spread(Energy)] | None = None
+    """Energy that it may spend. When that runs out, its task is lost and it leaves for good."""
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if all(getattr(self, key) is None for key in self.alternatives):
-            raise InputError("needs a speed: step_time, sample_time or flops")
-        for key, value in self:
-            if isinstance(value, list) and len(value) > self.count:
-                raise InputError(f"lists {len(value)} values, but count is {self.count}", key)
+    def _consistent(self) -> Self:
+        if self.table and self.fedscale:
+            raise InputError("give only one of table and fedscale")
+        if not self.table:
+            self.refuse("ignore_columns", because="without a table")
+        if self.preset and self.preset.lower() not in PRESETS:
+            raise InputError(f"{self.preset!r} is unknown; {hint(self.preset, PRESETS)}", "preset")
         return self
+
+    def _from_file(self, files: Files) -> dict[str, Any]:
+        with under("table" if self.table else "fedscale"):
+            if self.table:
+                return files.read(read_table, self.table, tuple(self.ignore_columns or ()))
+            return files.read(read_capacity, self.fedscale) if self.fedscale else {}
+
+    def quantities(self, files: Files) -> dict[str, Any]:
+        """What is known of the devices. Later wins: preset, file, own keys."""
+        own = {key: getattr(self, key) for key in (*COLUMNS, "at") if key in self.model_fields_set}
+        known: dict[str, Any] = {}
+        for source in (PRESETS[self.preset.lower()] if self.preset else {}, self._from_file(files), own):
+            rivals = SPEEDS if source.keys() & SPEEDS else ()
+            known = {key: value for key, value in known.items() if key not in rivals} | source
+        return dict.fromkeys(POWERS, 0.0) | known if known.keys() & POWERS else known
+
+    def counted(self, files: Files) -> Self:
+        """With its count settled, and checked for what needs the files."""
+        known, rows = self.quantities(files), max(map(len, self._from_file(files).values()), default=1)
+        count = self.count if "count" in self.model_fields_set else rows
+        if not known.keys() & SPEEDS:
+            raise InputError("needs a speed: step_time, sample_time or flops")
+        if "battery" in known and not known.keys() & POWERS:
+            raise InputError("has no effect without compute_power, upload_power or download_power", "battery")
+        for key in (*COLUMNS, "at"):
+            if isinstance(values := getattr(self, key), list) and len(values) > count:
+                raise InputError(f"lists {len(values)} values, but count is {count}", key)
+        return self.model_copy(update={"count": count})

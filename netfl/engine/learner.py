@@ -47,6 +47,9 @@ class Learner:
     def aggregate(self, model: Handle, updates: Sequence[Update], weights: Sequence[float]) -> Handle:
         return None
 
+    def average(self, models: Sequence[Handle], weights: Sequence[float]) -> Handle:
+        return None
+
     def flush(self, model: Handle, spare: Iterable[Handle]) -> None:
         """Run the orders behind a model now, perhaps with some spare ones."""
 

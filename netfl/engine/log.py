@@ -20,7 +20,7 @@ class Outcome(IntEnum):
 class TaskLog:
     COLUMNS = (
         *("device", "round", "start_s", "download_end_s", "compute_end_s", "end_s"),
-        *("steps", "staleness", "outcome", "weight", "bytes_down", "bytes_up"),
+        *("steps", "staleness", "outcome", "weight", "bytes_down", "bytes_up", "energy_j"),
     )
 
     def __init__(self) -> None:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, model_validator
 
-from netfl.engine.clock import SECOND, Clock, Phase, Process, Timer, ticks
+from netfl.engine.clock import Clock, Phase, Process, Timer
 from netfl.engine.learner import Score
+from netfl.engine.time import SECOND, ticks
 from netfl.errors import InputError
 from netfl.scenario.settings import Count, Settings
 from netfl.scenario.units import Duration
@@ -61,6 +62,7 @@ class Status(NamedTuple):
     updates: int
     bytes_up: int
     bytes_down: int
+    energy_j: float
 
 
 class Monitor:
@@ -88,12 +90,12 @@ class Monitor:
     def start(self) -> None:
         self._clock.process(self._watch())
         if self._stop.time:
-            Timer(self._clock, ticks(self._stop.time), Phase.STOP, lambda _: self.end("time"))
+            Timer(self._clock, ticks(self._stop.time), Phase.STOP, lambda _: self.end("time")).passive()
         self.evaluate()
 
     def _watch(self) -> Process:
         for time in self._times:
-            yield Timer(self._clock, time - self._clock.now, Phase.EVALUATE)
+            yield Timer(self._clock, time - self._clock.now, Phase.EVALUATE).passive()
             self.evaluate()
 
     def round_ended(self, rounds: int) -> None:

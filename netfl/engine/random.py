@@ -34,5 +34,11 @@ class Stream:
         """Strictly between 0 and 1. An array of counters gives the same draws as one call for each."""
         return ((self.bits(*counters) >> 12) + 0.5) * 2.0**-52
 
+    def branch(self, *counters: int) -> "Stream":
+        """The stream of the draws whose counters start with these."""
+        branch = object.__new__(Stream)
+        branch._key = self.bits(*counters)
+        return branch
+
     def generator(self, *counters: int) -> np.random.Generator:
         return np.random.default_rng(self.bits(*counters))

@@ -1,15 +1,16 @@
-"""Max-min fair sharing of a link, at a cost of about log n per event.
+"""Max-min fair sharing of links. A shared bottleneck costs about log n per event.
 
-A transfer is limited either by its own access link (it is *capped*, and its end is known), or by a shared link.
-All transfers of the second sort drain at the same rate, the *level*, so one counter holds their progress and a
-change of level touches none of them. Only those whose cap the level crosses change sides.
+A flow is limited either by its own access link (it is *capped*, and its end is known), or by a shared link. Flows of
+the second sort that cross the same links drain at the same rate, their path's *level*, so one counter holds their
+progress and a change of level touches none of them. Only the flows whose cap the level crosses change sides.
 
 All arithmetic is on integers: rates in nanobits per second, amounts in rate times nanoseconds. Rates round down,
 so a link never carries more than its capacity and an end that falls on a whole nanosecond is met exactly.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from heapq import heapify, heappop, heappush
 from typing import Final
 
 from netfl.engine.clock import Clock, Phase, Timer
@@ -24,130 +25,200 @@ def exact_rate(bit_per_s: float) -> int:
     return UNLIMITED if bit_per_s == math.inf else (round(bit_per_s * 1e3) or 1) * 10**6
 
 
-class Transfer:
-    """A message on its way. It drains, then arrives after the latency."""
+class Flow:
+    """What a path knows of a transfer."""
 
+    path: "Path"
+    cap: int
+    left: int  # while capped: what was left to drain, and when
+    since: int
+    timer: Timer | None = None
     by_cap: Entry
-    timer: Timer
-
-    def __init__(
-        self,
-        clock: Clock,
-        size: int,
-        cap: int,
-        link: "Link | None",
-        latency: int,
-        device: int,
-        arrive: Callable[[object], None],
-    ) -> None:
-        self._clock, self._latency, self._rank, self._arrive = clock, latency, Phase.ARRIVE + device, arrive
-        self.size, self.cap, self.link = size, cap, link
-        self.left, self.since = size * BYTE, clock.now  # what was left to drain, and when, while capped
-        self.by_end: Entry | None = None  # set while it drains at the level
-        if link:
-            link.join(self)
-        else:
-            self.timer = Timer(clock, self.left // cap + latency, self._rank, arrive)
-
-    def remaining(self) -> int:
-        if self.link and self.by_end:
-            return max(0, int(self.by_end[0]) - self.link.served())
-        elapsed = self._clock.now - self.since
-        return self.left - elapsed * self.cap if elapsed < self.left // self.cap else 0
-
-    def drained_bytes(self) -> int:
-        return self.size - -(-self.remaining() // BYTE)
+    by_end: Entry | None = None  # set while it drains at the level
 
     def drained(self, _: object = None) -> None:
-        assert self.link
-        self.link.leave(self)
-        self.link, self.left = None, 0
-        self.timer = Timer(self._clock, self._latency, self._rank, self._arrive)
-
-    def cancel(self) -> None:
-        if self.link:
-            self.link.leave(self)
-        else:
-            self.timer.cancel()
+        raise NotImplementedError
 
 
 class Link:
     """One direction of a shared link."""
 
-    def __init__(self, clock: Clock, capacity: int) -> None:
-        self._clock, self.capacity = clock, capacity
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.demand = 0  # the caps of its flows; within the capacity, it holds nobody back
+        self.paths: dict[Path, None] = {}  # those with flows
+        self.crossings = 0  # paths that cross it, with or without flows
+
+
+class Path:
+    """The flows that cross one set of shared links."""
+
+    def __init__(self, sharing: "Sharing", links: Sequence[Link]) -> None:
+        self._sharing, self._clock, self.links = sharing, sharing.clock, links
+        for link in links:
+            link.crossings += 1
         self.level = UNLIMITED
-        self._served = self._since = 0  # what a transfer that had always been at the level would have drained, and when
-        self._capped_rate = 0
-        self._capped, self._sharing, self._ends = Heap(), Heap(), Heap()  # by falling cap, rising cap, and end
+        self.capped_rate = 0
+        self.capped, self.levelled, self._ends = Heap(), Heap(), Heap()  # by falling cap, rising cap, and end
+        self._served = self._since = 0  # what a flow that had always been at the level would have drained, and when
         self._timer: Timer | None = None
         self._due = 0
 
-    def served(self) -> int:
-        return self._served + (self.level * (self._clock.now - self._since) if self._sharing.size else 0)
+    def remaining(self, flow: Flow) -> int:
+        now = self._clock.now
+        if flow.by_end:
+            return max(0, flow.by_end[0] - self._served - self.level * (now - self._since))
+        return max(0, flow.left - flow.cap * (now - flow.since))
 
-    def join(self, transfer: Transfer) -> None:
-        self._served, self._since = self.served(), self._clock.now
-        self._place(transfer, transfer.left, capped=transfer.cap < self.level)
-        self._share()
+    def join(self, flow: Flow, left: int) -> None:
+        if not (self.capped.size or self.levelled.size):
+            for link in self.links:
+                link.paths[self] = None
+        flow.path = self
+        self._advance()
+        self._place(flow, left, flow.cap < self.level)
+        self._sharing.changed(self, flow.cap)
 
-    def leave(self, transfer: Transfer) -> None:
-        self._served, self._since = self.served(), self._clock.now
-        self._remove(transfer)
-        self._share()
+    def leave(self, flow: Flow) -> None:
+        self._advance()
+        self._remove(flow)
+        if not (self.capped.size or self.levelled.size):
+            self.set_level(UNLIMITED)
+            for link in self.links:
+                del link.paths[self]
+        self._sharing.changed(self, -flow.cap)
 
-    def _place(self, transfer: Transfer, left: int, capped: bool) -> None:
+    def switch(self, flow: Flow) -> None:
+        self._advance()
+        left, was_levelled = self.remaining(flow), flow.by_end is not None
+        self._remove(flow)
+        self._place(flow, left, was_levelled)
+
+    def _advance(self) -> None:
+        now = self._clock.now
+        if self.levelled.size:
+            self._served += self.level * (now - self._since)
+        self._since = now
+
+    def _place(self, flow: Flow, left: int, capped: bool) -> None:
         if capped:
-            transfer.left, transfer.since = left, self._since
-            transfer.by_cap = self._capped.push(-transfer.cap, transfer)
-            transfer.timer = Timer(self._clock, left // transfer.cap, Phase.DRAIN, transfer.drained)
-            self._capped_rate += transfer.cap
+            flow.left, flow.since = left, self._since
+            flow.by_cap = self.capped.push(-flow.cap, flow)
+            flow.timer = Timer(self._clock, left // flow.cap, Phase.DRAIN, flow.drained) if flow.cap else None
+            self.capped_rate += flow.cap
         else:
-            transfer.by_cap = self._sharing.push(transfer.cap, transfer)
-            transfer.by_end = self._ends.push(self._served + left, transfer)
+            flow.by_cap = self.levelled.push(flow.cap, flow)
+            flow.by_end = self._ends.push(self._served + left, flow)
 
-    def _remove(self, transfer: Transfer) -> None:
-        if transfer.by_end:
-            self._sharing.remove(transfer.by_cap)
-            self._ends.remove(transfer.by_end)
-            transfer.by_end = None
+    def _remove(self, flow: Flow) -> None:
+        if flow.by_end:
+            self.levelled.remove(flow.by_cap)
+            self._ends.remove(flow.by_end)
+            flow.by_end = None
         else:
-            self._capped.remove(transfer.by_cap)
-            transfer.timer.cancel()
-            self._capped_rate -= transfer.cap
+            self.capped.remove(flow.by_cap)
+            self.capped_rate -= flow.cap
+            if flow.timer:
+                flow.timer.cancel()
 
-    def _share(self) -> None:
-        capped, sharing = self._capped, self._sharing
-        while True:
-            room = self.capacity - self._capped_rate
-            if capped.size and -capped.entries[0][0] * sharing.size > room:
-                mover = capped.entries[0][2]
-            elif sharing.size and sharing.entries[0][0] * sharing.size < room:
-                mover = sharing.entries[0][2]
-            else:
-                break
-            left, was_sharing = mover.remaining(), mover.by_end is not None
-            self._remove(mover)
-            self._place(mover, left, capped=was_sharing)
-        self.level = room // sharing.size if sharing.size else UNLIMITED
-        if sharing.size:
-            self._wake_in(self._time_to_next_end())
-
-    def _time_to_next_end(self) -> int:
-        return max(0, int(self._ends.entries[0][0]) - self.served()) // self.level
-
-    def _wake_in(self, delay: int) -> None:
+    def set_level(self, level: int) -> None:
         """A timer that is too early is kept, and looks again when it fires."""
-        if self._timer:
-            if self._due <= self._clock.now + delay:
+        self._advance()
+        self.level, timer = level, self._timer
+        if level and self.levelled.size:
+            delay = max(0, self._ends.entries[0][0] - self._served) // level
+            if timer and self._due <= self._since + delay:
                 return
-            self._timer.cancel()
-        self._due, self._timer = self._clock.now + delay, Timer(self._clock, delay, Phase.DRAIN, self._wake)
+            self._due, self._timer = self._since + delay, Timer(self._clock, delay, Phase.DRAIN, self._wake)
+        else:
+            self._timer = None
+        if timer:
+            timer.cancel()
 
     def _wake(self, _: object) -> None:
         self._timer = None
-        if self._sharing.size:
-            if delay := self._time_to_next_end():
-                self._wake_in(delay)
-            else:
-                self._ends.entries[0][2].drained()
+        while self.levelled.size and self.remaining(first := self._ends.entries[0][2]) < self.level:
+            first.drained()
+        self.set_level(self.level)
+
+
+class Sharing:
+    """Keeps every path at its max-min fair level."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self._unsettled: dict[Link, None] = {}
+
+    def changed(self, path: Path, demand: int) -> None:
+        """A flow with this cap has joined the path, or if it is negative, has left."""
+        for link in path.links:
+            link.demand += demand
+            if link.demand > link.capacity or link.demand - demand > link.capacity:
+                if link.crossings == 1 == len(path.links):
+                    path.set_level(_fill((path,), link.capacity))
+                    return
+                if not self._unsettled:  # no time passes before the end of the instant, so once is enough
+                    Timer(self.clock, 0, Phase.SHARE, self._settle)
+                self._unsettled[link] = None
+
+    def _settle(self, _: object) -> None:
+        """Progressive filling: the link that is full at the lowest level fixes the level of its paths, and so on."""
+        room = {link: link.capacity for link in self._unsettled}
+        self._unsettled.clear()
+        links, rising = list(room), set()
+        for link in links:  # grows to all the links that can be affected
+            for path in link.paths:
+                if path not in rising:
+                    rising.add(path)
+                    for other in path.links:
+                        if other not in room and other.demand > other.capacity:
+                            room[other] = other.capacity
+                            links.append(other)
+        queue = [(_at_least(list(link.paths), link.capacity), i, link) for i, link in enumerate(links)]
+        heapify(queue)
+        while rising:
+            level, i, link = heappop(queue)
+            if paths := [path for path in link.paths if path in rising]:
+                level = max(level, _at_least(paths, room[link]))
+                if not queue or level <= queue[0][0]:
+                    level = _fill(paths, room[link])
+                if queue and level > queue[0][0]:
+                    heappush(queue, (level, i, link))
+                    continue
+                rising.difference_update(paths)
+                for path in paths:
+                    path.set_level(level)
+                    rate = path.capped_rate + level * path.levelled.size
+                    for other in path.links:
+                        if other in room:
+                            room[other] -= rate
+
+
+def _at_least(paths: Sequence[Path], room: int) -> int:
+    """A lower bound on the level that fills a link: a flow on the wrong side only overstates the load."""
+    count = 0
+    for path in paths:
+        room -= path.capped_rate
+        count += path.levelled.size
+    return 0 if room < 0 else room // count if count else UNLIMITED
+
+
+def _fill(paths: Sequence[Path], capacity: int) -> int:
+    """The level that fills a link. Each flow that changes sides raises the bound, until it is exact."""
+    while True:
+        room, count, high, low = capacity, 0, None, None
+        for path in paths:
+            if path.capped.size:
+                room -= path.capped_rate
+                if high is None or path.capped.entries[0][0] < high[0]:
+                    high = path.capped.entries[0]
+            if path.levelled.size:
+                count += path.levelled.size
+                if low is None or path.levelled.entries[0][0] < low[0]:
+                    low = path.levelled.entries[0]
+        if high and -high[0] * count > room:
+            high[2].path.switch(high[2])
+        elif low and low[0] * count < room:
+            low[2].path.switch(low[2])
+        else:
+            return room // count if count else UNLIMITED

@@ -1,6 +1,7 @@
 """Asynchronous training."""
 
 from array import array
+from heapq import heappop, heappush
 from random import Random
 from typing import Literal
 
@@ -8,6 +9,7 @@ from netfl.engine.clock import Phase, Process, Timer
 from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
 from netfl.engine.random import Stream
+from netfl.engine.time import NEVER
 from netfl.protocols.server import Protocol, Server
 from netfl.protocols.task import Task
 from netfl.protocols.world import World
@@ -26,14 +28,14 @@ class Async(Protocol):
     """An update that is more rounds old than this is discarded as `stale`."""
 
     def run(self, world: World, rule: Rule) -> Process:
-        server = Server(world, rule, self.aggregation_time)
+        server = Server(world, rule, self)
         places = Places(server, self.concurrency or world.fleet.size)
         buffer = []
         while True:
             task = yield server.inbox.get()
-            if self.max_staleness is not None and task.staleness > self.max_staleness:
+            if task.arrived and self.max_staleness is not None and task.staleness > self.max_staleness:
                 task.settle(Outcome.STALE)
-            else:
+            elif task.arrived:
                 buffer.append(task)
                 if len(buffer) == rule.updates_per_step:
                     yield from server.aggregate(buffer)
@@ -42,23 +44,39 @@ class Async(Protocol):
 
 
 class Places:
-    """Gives each free place to an idle device drawn uniformly, after all else that happens at that instant."""
+    """Gives each free place to an idle online device drawn uniformly, after all else that happens at that instant.
+
+    A device is asked whether it is online only when it is drawn. If it is not, it sleeps until it may be back.
+    """
 
     def __init__(self, server: Server, count: int) -> None:
-        self._server, self._free = server, count
+        self._server, self._clock, self._free = server, server.world.clock, count
         self._idle = array("q", server.world.eligible.tobytes())
+        self._asleep: list[int] = []  # a heap of time << 32 | device, which is a third of the size of pairs
         self._random = Random(Stream(server.world.fleet.seed, "selection").bits()).random
-        self._filling: Timer | None = Timer(server.world.clock, 0, Phase.START, self._fill)
+        self._filling: Timer | None = Timer(self._clock, 0, Phase.START, self._fill)
+        self._alarm: Timer | None = None
 
     def release(self, device: int) -> None:
         self._idle.append(device)
         self._free += 1
-        self._filling = self._filling or Timer(self._server.world.clock, 0, Phase.START, self._fill)
+        self._filling = self._filling or Timer(self._clock, 0, Phase.START, self._fill)
 
     def _fill(self, _: object) -> None:
-        self._filling, idle = None, self._idle
+        self._filling, idle, asleep, availability = None, self._idle, self._asleep, self._server.world.availability
+        while asleep and asleep[0] >> 32 <= self._clock.now:
+            idle.append(heappop(asleep) & 0xFFFFFFFF)
         while self._free and idle:
             drawn = int(self._random() * len(idle))
             idle[drawn], idle[-1] = idle[-1], idle[drawn]
-            self._free -= 1
-            Task(self._server, idle.pop()).order_training()
+            if availability.online(device := idle.pop()):
+                self._free -= 1
+                Task(self._server, device).order_training()
+            elif (back := availability.until(device)) != NEVER:
+                heappush(asleep, back << 32 | device)
+        if self._alarm:
+            self._alarm.cancel()
+        waiting = self._free and asleep
+        self._alarm = (
+            Timer(self._clock, (asleep[0] >> 32) - self._clock.now, Phase.START, self._fill) if waiting else None
+        )

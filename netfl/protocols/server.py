@@ -1,39 +1,18 @@
 """A server: it holds a model, hands out tasks, and applies their updates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from netfl.engine.clock import Inbox, Phase, Process, Timer, ticks
+from netfl.engine.clock import Inbox, Phase, Process, Timer
 from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
+from netfl.engine.time import ticks
 from netfl.errors import InputError
+from netfl.network.layout import Site
 from netfl.protocols.task import Task
 from netfl.protocols.world import World
 from netfl.scenario.settings import Settings
 from netfl.scenario.units import Delay
-
-
-class Server:
-    def __init__(self, world: World, rule: Rule, aggregation_time: float) -> None:
-        self.world, self.rule = world, rule
-        self.model = world.model
-        self.round = 0  # rounds completed
-        self.accepted = 0  # updates applied
-        self.inbox = Inbox(world.clock)  # tasks that have ended
-        self._aggregation_ticks = ticks(aggregation_time)
-
-    def aggregate(self, updates: Sequence[Task]) -> Process:
-        """End a round. Without updates the model stays, and the round still counts."""
-        if updates:
-            if self._aggregation_ticks:
-                yield Timer(self.world.clock, self._aggregation_ticks, Phase.APPLY)
-            weights = self.rule.weigh(updates)
-            self.model = self.world.learner.aggregate(self.model, updates, weights)
-            for task, weight in zip(updates, weights, strict=True):
-                task.settle(Outcome.AGGREGATED, weight)
-            self.accepted += len(updates)
-        self.round += 1
-        self.world.publish(self.model, self.round, self.accepted)
 
 
 class Protocol(Settings):
@@ -41,11 +20,18 @@ class Protocol(Settings):
 
     kind: str
     aggregation_time: Delay = 0.0
-    """Time that the server needs for each change of its model."""
+    """Time that a server needs for each change of its model."""
+    detection_delay: Delay = 0.0
+    """Time until the server learns that a task was lost."""
 
     @property
     def draws_by_size(self) -> bool:
         return False
+
+    @property
+    def sites(self) -> list[Site]:
+        """The edge servers that it needs."""
+        return []
 
     def check_fleet(self, devices: int) -> None:
         for key in self.counts_devices:
@@ -54,3 +40,31 @@ class Protocol(Settings):
 
     def run(self, world: World, rule: Rule) -> Process:
         raise NotImplementedError
+
+
+class Server:
+    def __init__(self, world: World, rule: Rule, protocol: Protocol) -> None:
+        self.world, self.rule = world, rule
+        self.model = world.model
+        self.round = 0  # rounds completed
+        self.accepted = 0  # updates applied
+        self.inbox = Inbox(world.clock)  # tasks that have ended
+        self.aggregation_ticks, self.detection_ticks = ticks(protocol.aggregation_time), ticks(protocol.detection_delay)
+
+    def aggregate(self, updates: Sequence[Task]) -> Process:
+        """End a round. Without updates the model stays, and the round still counts."""
+        weights = []
+        if updates:
+            if self.aggregation_ticks:
+                yield Timer(self.world.clock, self.aggregation_ticks, Phase.APPLY)
+            weights = self.rule.weigh(updates)
+            self.model = self.world.learner.aggregate(self.model, updates, weights)
+        self.conclude(zip(updates, weights, strict=True))
+
+    def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
+        """The model now holds these updates, at these weights."""
+        for task, weight in applied:
+            task.settle(Outcome.AGGREGATED, weight)
+            self.accepted += 1
+        self.round += 1
+        self.world.publish(self.model, self.round, self.accepted)

@@ -3,12 +3,16 @@
 from itertools import islice
 from typing import Annotated, Literal, Self
 
+import numpy as np
+import simpy
+from numpy.typing import NDArray
 from pydantic import model_validator
 
-from netfl.engine.clock import Clock, Phase, Process, Timer, ticks
+from netfl.engine.clock import Clock, Phase, Process, Timer
 from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
 from netfl.engine.random import Stream
+from netfl.engine.time import NEVER, ticks
 from netfl.errors import InputError
 from netfl.protocols.selection import SELECTIONS, Selection, SelectionBySize, UniformSelection
 from netfl.protocols.server import Protocol, Server
@@ -18,12 +22,11 @@ from netfl.scenario.settings import Count, Kinds
 from netfl.scenario.units import Delay, Duration
 
 
-class Sync(Protocol):
-    """Rounds: the server invites devices, waits for them, and aggregates."""
+class Rounds(Protocol):
+    """How a server runs one round."""
 
     counts_devices = ("clients_per_round", "invite")
 
-    kind: Literal["sync"] = "sync"
     clients_per_round: Count | None = None
     """Updates that a round waits for. Default: all devices."""
     invite: Count | None = None
@@ -39,7 +42,7 @@ class Sync(Protocol):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.deadline is None:
+        if not self.has_deadline:
             self.refuse("stragglers", "grace", because="without a deadline")
         if self.stragglers != "partial":
             self.refuse("grace", because='unless stragglers = "partial"')
@@ -50,6 +53,10 @@ class Sync(Protocol):
         return self
 
     @property
+    def has_deadline(self) -> bool:
+        return self.deadline is not None
+
+    @property
     def draws_by_size(self) -> bool:
         return isinstance(self.selection, SelectionBySize)
 
@@ -58,15 +65,26 @@ class Sync(Protocol):
         if self.draws_by_size and (self.invite or self.clients_per_round) == devices:
             raise InputError("has no effect when every device is invited", "protocol.selection")
 
-    def run(self, world: World, rule: Rule) -> Process:
-        server, draws = Server(world, rule, self.aggregation_time), Stream(world.fleet.seed, "selection")
-        while True:
-            yield Timer(world.clock, 0, Phase.START)
-            ranked = self.selection.rank(world.eligible, world.workload.samples, draws.generator(server.round))
-            tasks = [Task(server, device) for device in sorted(islice(ranked, self.invite or self.clients_per_round))]
-            if self.deadline:
-                world.clock.process(self._enforce(self.deadline, world.clock, tasks))
-            updates = []
+    def start_round(self, server: Server, devices: NDArray[np.int64], rng: np.random.Generator) -> list[Task]:
+        """Invite among the devices that are online: all of them, if they are too few."""
+        availability, samples = server.world.availability, server.world.workload.samples
+        if (wanted := self.invite or self.clients_per_round) is None:
+            chosen = list(filter(availability.online, availability.not_known_offline(devices).tolist()))
+        else:
+            # One ranking of the whole fleet pairs the variants' cohorts. When most devices are offline, reading on
+            # would cost a pass over them all, so the rest is drawn from those not known to be.
+            ranked = islice(self.selection.rank(devices, samples, rng), tries := 16 * wanted + 256)
+            chosen = list(islice(filter(availability.online, ranked), wanted))
+            if len(chosen) < wanted and len(devices) > tries:
+                others = np.setdiff1d(availability.not_known_offline(devices), chosen, assume_unique=True)
+                chosen += islice(
+                    filter(availability.online, self.selection.rank(others, samples, rng)), wanted - len(chosen)
+                )
+        return [Task(server, device) for device in sorted(chosen)]
+
+    def finish_round(self, server: Server, tasks: list[Task]) -> Process:
+        deadlines, updates = self._deadlines(server.world.clock, tasks), []
+        try:
             for _ in tasks:
                 task = yield server.inbox.get()
                 if task.arrived:
@@ -74,14 +92,46 @@ class Sync(Protocol):
                     if len(updates) == self.clients_per_round:
                         for other in tasks:
                             other.cut(Outcome.SURPLUS)
-            tasks.clear()  # a deadline that is still to come has nothing to hold on to
-            yield from server.aggregate(updates)
+        finally:
+            for deadline in deadlines:
+                deadline.cancel()
+        yield from server.aggregate(updates)
 
-    def _enforce(self, deadline: float, clock: Clock, tasks: list[Task]) -> Process:
-        yield Timer(clock, ticks(deadline), Phase.DEADLINE)
-        if self.stragglers == "partial":
+    def _deadlines(self, clock: Clock, tasks: list[Task]) -> list[Timer]:
+        def hand_in(_: object) -> None:
             for task in tasks:
                 task.hand_in()
-            yield Timer(clock, ticks(deadline if self.grace is None else self.grace), Phase.DEADLINE)
-        for task in tasks:
-            task.cut(Outcome.LATE)
+
+        def cut(_: object) -> None:
+            for task in tasks:
+                task.cut(Outcome.LATE)
+
+        if self.deadline is None:
+            return []
+        deadline = ticks(self.deadline)
+        if self.stragglers != "partial":
+            return [Timer(clock, deadline, Phase.DEADLINE, cut)]
+        grace = deadline if self.grace is None else ticks(self.grace)
+        return [Timer(clock, deadline, Phase.DEADLINE, hand_in), Timer(clock, deadline + grace, Phase.DEADLINE, cut)]
+
+
+class Sync(Rounds):
+    """Rounds: the server invites devices, waits for them, and aggregates."""
+
+    kind: Literal["sync"] = "sync"
+
+    def run(self, world: World, rule: Rule) -> Process:
+        server, draws = Server(world, rule, self), Stream(world.fleet.seed, "selection")
+        while True:
+            yield from until_online(world, world.eligible)
+            yield from self.finish_round(
+                server, self.start_round(server, world.eligible, draws.generator(server.round))
+            )
+
+
+def until_online(world: World, devices: NDArray[np.int64]) -> Process:
+    """Wait until tasks may start and at least one of the devices is online."""
+    yield Timer(world.clock, 0, Phase.START)
+    while not world.anyone_online(devices):
+        back = world.availability.first_return(devices)
+        yield simpy.Event(world.clock) if back == NEVER else Timer(world.clock, back - world.clock.now, Phase.START)

@@ -6,17 +6,19 @@ It advances by callbacks, not as a SimPy process, because a run may hold million
 from math import nan
 from typing import TYPE_CHECKING
 
+from netfl.devices.energy import Meter
 from netfl.engine.clock import Phase, Timer
 from netfl.engine.learner import Handle
 from netfl.engine.log import Outcome
-from netfl.network.sharing import Transfer
+from netfl.engine.time import NEVER
+from netfl.network.transfers import Transfer
 
 if TYPE_CHECKING:
     from netfl.protocols.server import Server
 
 
 class Task:
-    """Goes to its server's inbox when it ends, by arrival or by a cut."""
+    """For a device that is online. It goes to its server's inbox when the server learns that it has ended."""
 
     def __init__(self, server: "Server", device: int) -> None:
         self._server, self._world = server, (world := server.world)
@@ -27,13 +29,19 @@ class Task:
         self.result: Handle = None
         self.staleness = 0
         self.arrived = False
-        self.start = world.clock.now
+        self.start = now = world.clock.now
         self.download_end: int | None = None
         self.compute_end: int | None = None
         self.end: int | None = None
         self._pace = world.compute.pace(device, self.number)
         self._bytes = [0, 0]  # down, up
         self._computing: Timer | None = None
+        self._detection: Timer | None = None
+        leaves = world.availability.until(device)
+        self._departure = (
+            None if leaves == NEVER else Timer(world.clock, leaves - now, Phase.DEPART + device, self._lose)
+        )
+        self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
         self._transfer: Transfer | None = world.network.send(
             device, False, world.workload.message_bytes, self._downloaded
         )
@@ -43,23 +51,30 @@ class Task:
         self.result = self._world.learner.train(self.base, self.device, self.number, self.steps, self._accepted)
 
     def _downloaded(self, _: object) -> None:
-        world = self._world
+        world, device = self._world, self.device
         self._count(world.workload.message_bytes)
         self.download_end = world.clock.now
-        duration = world.compute.duration(self.device, self._pace, self.steps)
-        self._computing = Timer(world.clock, duration, Phase.ARRIVE + self.device, self._computed)
+        if self.meter:
+            self.meter.next_phase()
+        duration = world.compute.duration(device, self._pace, self.steps)
+        if world.compute.may_fail and (share := world.compute.fails_at(device, self.number)) < 1:
+            self._computing = Timer(world.clock, int(share * duration) or 1, Phase.DEPART + device, self._lose)
+        else:
+            self._computing = Timer(world.clock, duration, Phase.ARRIVE + device, self._computed)
 
     def _computed(self, _: object = None) -> None:
         world = self._world
         self._computing, self.compute_end = None, world.clock.now
+        if self.meter:
+            self.meter.next_phase()
         if self.result is None:
             self.order_training()
         self._transfer = world.network.send(self.device, True, world.workload.message_bytes, self._uploaded)
 
     def _uploaded(self, _: object) -> None:
         self._count(self._world.workload.message_bytes)
-        self.arrived, self.end = True, self._world.clock.now
-        self.staleness = self._server.round - self.round
+        self._end()
+        self.arrived, self.staleness = True, self._server.round - self.round
         self._server.inbox.put(self)
 
     def _count(self, size: int) -> None:
@@ -70,6 +85,13 @@ class Task:
 
     def bytes_in_flight(self, up: bool) -> int:
         return self._transfer.drained_bytes() if self._transfer and up == (self.compute_end is not None) else 0
+
+    def _end(self) -> None:
+        self.end = self._world.clock.now
+        if self._departure:
+            self._departure.cancel()
+        if self.meter and self.meter.close():
+            self._world.availability.retire(self.device)
 
     def _stop_computing(self) -> None:
         if self.download_end is None:
@@ -90,15 +112,31 @@ class Task:
                 self.cut(Outcome.LATE)
 
     def cut(self, outcome: Outcome) -> None:
-        """End the task now, if it is still open, and free its bandwidth."""
+        """The server stops waiting: for a task that is open, or for a lost one that it has not missed yet."""
         if self.end is None:
-            self._stop_computing()
-            if transfer := self._transfer:
-                self._count(transfer.drained_bytes())
-                transfer.cancel()
-            self.end = self._world.clock.now
-            self.settle(outcome)
+            self._abort(outcome)
             self._server.inbox.put(self)
+        elif self._detection:
+            self._detection.cancel()
+            self._detected(None)
+
+    def _lose(self, _: object) -> None:
+        self._abort(Outcome.LOST)
+        self._detection = Timer(
+            self._world.clock, self._server.detection_ticks, Phase.DEPART + self.device, self._detected
+        )
+
+    def _detected(self, _: object) -> None:
+        self._detection = None
+        self._server.inbox.put(self)
+
+    def _abort(self, outcome: Outcome) -> None:
+        self._stop_computing()
+        if transfer := self._transfer:
+            self._count(transfer.drained_bytes())
+            transfer.cancel()
+        self._end()
+        self.settle(outcome)
 
     def settle(self, outcome: Outcome, weight: float = 0.0) -> None:
         """Log what became of an ended task."""
@@ -117,5 +155,6 @@ class Task:
                 outcome,
                 weight,
                 *self._bytes,
+                self.meter.joules() if self.meter else nan,
             )
         )

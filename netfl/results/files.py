@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+import pyarrow.csv
 
 from netfl.errors import InputError, blame
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 LONGEST_FOLDER = 100
-_TEXT = dict.fromkeys(("variant", "group", "folder", "note"), str)  # a variant may be called "NA" or "1"
+_TEXT = dict.fromkeys(("variant", "group", "at", "edge", "folder", "note"), str)  # a variant may be called "NA" or "1"
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,7 +126,8 @@ def write_run(folder: Path, record: "Record", identity: dict[str, Any]) -> None:
     folder.mkdir(parents=True)
     record.metrics.to_csv(folder / "metrics.csv", index=False)
     record.tasks.to_parquet(folder / "tasks.parquet", index=False)
-    record.clients.to_csv(folder / "clients.csv", index=False)
+    # pandas needs ten seconds for a million rows.
+    pyarrow.csv.write_csv(pyarrow.Table.from_pandas(record.clients, preserve_index=False), folder / "clients.csv")
     if record.weights is not None:
         from safetensors.torch import save
 

@@ -27,7 +27,7 @@ class Record:
 
 
 def make_record(scenario: Scenario, world: World) -> Record:
-    columns = ["time_s", "round", "updates", "accuracy", "loss", "bytes_up", "bytes_down"]
+    columns = ["time_s", "round", "updates", "accuracy", "loss", "bytes_up", "bytes_down", "energy_j"]
     metrics, tasks = pd.DataFrame(world.monitor.rows)[columns], _tasks(world)
     clients, weights, path = _clients(world, tasks), None, "none: timing only"
     if isinstance(learner := world.learner, TorchLearner):
@@ -40,12 +40,15 @@ def make_record(scenario: Scenario, world: World) -> Record:
         "rounds": last["round"],
         **{key: last[key] for key in ("updates", "accuracy", "loss")},
         **_to_target(metrics, None if weights is None else scenario.evaluation.target_accuracy),
-        **{key: last[key] for key in ("bytes_up", "bytes_down")},
+        **{key: last[key] for key in ("bytes_up", "bytes_down", "energy_j")},
+        "bytes_relayed": world.relayed_bytes,
         "tasks": len(tasks),
         "wasted_share": _wasted_share(tasks),
         "note": "; ".join(_notes(world, tasks)),
     }
-    details = {"training": path, "message_bytes": world.workload.message_bytes}
+    details: dict[str, Any] = {"training": path, "message_bytes": world.workload.message_bytes}
+    if not world.layout.is_star:
+        details["server_at"] = world.layout.topology.ids[world.layout.hubs[0].node]
     return Record(summary, metrics, tasks, clients, weights, details)
 
 
@@ -56,16 +59,21 @@ def _tasks(world: World) -> pd.DataFrame:
 
 
 def _clients(world: World, tasks: pd.DataFrame) -> pd.DataFrame:
-    fleet = world.fleet
+    fleet, layout = world.fleet, world.layout
+    nodes = pd.Index(layout.topology.ids)
+    edges = np.array([-1, *(hub.node for hub in layout.hubs[1:])])
     return pd.DataFrame(
         {
             "device": np.arange(fleet.size),
             "group": pd.Categorical.from_codes(fleet.group, pd.Index(fleet.names)),
+            "at": pd.Categorical.from_codes(layout.node - layout.is_star, nodes),  # -1 is empty
+            "edge": pd.Categorical.from_codes(edges[layout.hub], nodes),
             **fleet.columns(),
             "samples": world.workload.samples,
             "tasks": np.bincount(tasks.device, minlength=fleet.size),
             "aggregated": np.bincount(tasks.device[tasks.outcome == "aggregated"], minlength=fleet.size),
             "weight": np.bincount(tasks.device, tasks.weight, fleet.size),
+            "energy_j": np.bincount(tasks.device, tasks.energy_j, fleet.size) + 0 * fleet.compute_power,  # or unknown
             "accuracy": math.nan,
         }
     )
@@ -98,4 +106,8 @@ def _notes(world: World, tasks: pd.DataFrame) -> list[str]:
         notes.append("no update was applied")
     if idle := world.fleet.size - len(world.eligible):
         notes.append(f"{idle:,} of {world.fleet.size:,} devices hold no samples and got no task")
+    if cut_off := world.layout.unreachable:
+        notes.append(
+            f"{cut_off:,} of {len(world.layout.topology.ids):,} nodes cannot reach the server and hold no device"
+        )
     return notes

@@ -111,18 +111,20 @@ def _readers(quantity: Any) -> tuple[TypeAdapter[Any], TypeAdapter[Any]]:
 
 
 class Spread:
-    """Marks a `PerDevice` field, and gives the quantity that it spreads."""
+    """Marks a `PerDevice` field, and gives the quantity that it spreads. `traced` reads a table with a `trace` key."""
 
-    def __init__(self, quantity: Any) -> None:
-        self.quantity = quantity
+    def __init__(self, quantity: Any, traced: type[Settings] | None = None) -> None:
+        self.quantity, self.traced = quantity, traced
 
     def read(self, value: Any) -> Any:
+        if self.traced and isinstance(value, dict) and "trace" in value:
+            return self.traced.model_validate(value)
         if isinstance(value, dict):
             return Kinds(*(cls[self.quantity] for cls in DISTRIBUTIONS), key="dist").read(value)
         return _readers(self.quantity)[isinstance(value, list)].validate_python(value, strict=True)
 
     def write(self, value: Any) -> Any:
-        if isinstance(value, Distribution):
+        if isinstance(value, Settings):
             return value.as_table()
         return _readers(self.quantity)[isinstance(value, list)].dump_python(value)
 
@@ -130,7 +132,7 @@ class Spread:
         return handler.generate_schema(Annotated[Any, PlainValidator(self.read), PlainSerializer(self.write)])
 
 
-def deal(quantity: PerDevice, u: Floats) -> Floats:
+def deal(quantity: PerDevice | Floats, u: Floats) -> Floats:
     """One value for each device of a group, given a uniform draw for each."""
     if isinstance(quantity, Distribution):
         return quantity.quantile(u)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from netfl.errors import InputError
+from netfl.scenario.files import Files
 from netfl.scenario.schema import Scenario
 
 
-def check_comparable(scenarios: Sequence[Scenario]) -> None:
+def check_comparable(scenarios: Sequence[Scenario], files: Files) -> None:
     if len({scenario.protocol.kind for scenario in scenarios}) > 1 and any(s.stop.rounds for s in scenarios):
         raise InputError("a study that mixes protocols must stop by time: their rounds are not alike", "stop.rounds")
     if len({scenario.evaluation.on for scenario in scenarios}) > 1:
@@ -15,7 +16,12 @@ def check_comparable(scenarios: Sequence[Scenario]) -> None:
         "batch size": {scenario.training.batch_size for scenario in scenarios},
         "model": {scenario.model.model_dump_json(exclude={"payload"}) for scenario in scenarios},
     }
-    priced = [name for scenario in scenarios for name, group in scenario.devices.items() if group.step_time]
+    priced = [
+        name
+        for scenario in scenarios
+        for name, group in scenario.devices.items()
+        if "step_time" in group.quantities(files)
+    ]
     for what, values in steps.items():
         if priced and len(values) > 1:
             problem = f"prices one step of one model at one batch size, but the runs differ in {what}"

@@ -24,6 +24,8 @@ def merge(base: Any, override: Any, path: str = "", defaults: bool = True) -> An
     for key in ("kind", "dist"):
         if key in base and key in override and str(base[key]).lower() != str(override[key]).lower():
             return override
+    if ("dist" in base and "trace" in override) or ("trace" in base and "dist" in override):
+        return override
     rivals = getattr(shape, "alternatives", ())
     cleared = set(rivals) - set(override) if set(rivals) & set(override) else ()
     merged = {key: value for key, value in base.items() if key not in cleared}

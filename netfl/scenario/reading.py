@@ -15,6 +15,7 @@ from pydantic import Field
 
 from netfl.errors import InputError, blame, hint
 from netfl.scenario.fairness import check_comparable
+from netfl.scenario.files import Files, read_text
 from netfl.scenario.overrides import Table, flatten, merge, nest
 from netfl.scenario.schema import Scenario
 from netfl.scenario.settings import Count, Settings, check_name, one_line_errors
@@ -55,11 +56,7 @@ class Study:
     file: Path | None
     seeds: range
     variants: list[Variant]
-
-    @property
-    def folder(self) -> Path:
-        """What the scenario's paths are relative to."""
-        return self.file.parent if self.file else Path()
+    files: Files
 
     def place(self, variant: Variant) -> str:
         """Where an error in a variant is."""
@@ -73,6 +70,7 @@ def read_study(
 ) -> Study:
     """Later wins: defaults, file, variant, sweep, overrides."""
     file = None if isinstance(source, Mapping) else Path(source)
+    files = Files(file.parent if file else Path())
     with blame(file), one_line_errors():
         document = merge(defaults or {}, _plain(_read_toml(file) if file else source))
         changes = nest(_plain(overrides or {}))
@@ -91,12 +89,12 @@ def read_study(
                     raise InputError("holds for the whole study, so that variants are paired", key)
             if (len(variants) + math.prod(map(len, sweep.values()))) * keys.repeats > MOST_RUNS:
                 raise InputError(f"variants, sweeps and repeats make more than {MOST_RUNS:,} runs")
-            variants += _expand(name, merge(document, own), sweep, changes)
-        check_comparable([variant.scenario for variant in variants])
-        return Study(file, range(keys.seed, keys.seed + keys.repeats), variants)
+            variants += _expand(name, merge(document, own), sweep, changes, files)
+        check_comparable([variant.scenario for variant in variants], files)
+        return Study(file, range(keys.seed, keys.seed + keys.repeats), variants, files)
 
 
-def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table) -> Iterator[Variant]:
+def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table, files: Files) -> Iterator[Variant]:
     def settle(point: Table) -> Any:
         return merge(merge(base, nest(point)), changes)
 
@@ -110,7 +108,7 @@ def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table)
             key: json.dumps(v, ensure_ascii=False) if isinstance(v, list | dict) else v for key, v in point.items()
         }
         with blame(_place(_label(name, shown))), one_line_errors():
-            scenario = Scenario.model_validate(settle(point)).resolved()
+            scenario = Scenario.model_validate(settle(point)).resolved(files)
         yield Variant(name, shown, scenario)
 
 
@@ -142,13 +140,7 @@ def _take_study_keys(table: Table) -> Table:
 
 def _read_toml(file: Path) -> Table:
     try:
-        if file.stat().st_size > MOST_BYTES:
-            raise InputError(f"is larger than {MOST_BYTES // 2**20} MiB")
-        return tomllib.loads(file.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(error.strerror or str(error)) from None
-    except UnicodeDecodeError:
-        raise InputError("is not UTF-8 text; save it as UTF-8") from None
+        return tomllib.loads(read_text(file, MOST_BYTES))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"is not valid TOML: {error}") from None
     except RecursionError:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from netfl.data.sources import Data
+from netfl.devices.presets import PRESETS
+from netfl.network.traces import Traced
 from netfl.scenario.distributions import DISTRIBUTIONS
 from netfl.scenario.reading import StudyKeys
 from netfl.scenario.schema import shapes
@@ -16,7 +18,7 @@ _TAGS = ("kind", "dist")
 
 
 def _all_shapes() -> dict[str, Any]:
-    return {**shapes(), "distributions": Kinds(*DISTRIBUTIONS, key="dist")}
+    return {**shapes(), "traces": Traced, "distributions": Kinds(*DISTRIBUTIONS, key="dist")}
 
 
 def _about(cls: type[Settings]) -> str:
@@ -25,13 +27,14 @@ def _about(cls: type[Settings]) -> str:
 
 def catalogue() -> str:
     lines = ["data.name", "  " + ", ".join(get_args(get_args(Data.model_fields["name"].annotation)[0]))]
+    lines += ["", "devices.*.preset", "  " + ", ".join(PRESETS)]
     for path, shape in _all_shapes().items():
         if isinstance(shape, Kinds):
             lines += ["", path]
             for kind, cls in shape.classes.items():
-                lines.append(f"  {kind:<13}{_about(cls).replace('`', '')}")
+                lines.append(f"  {kind:<18}{_about(cls).replace('`', '')}")
                 if keys := [key for key in cls.model_fields if key not in _TAGS]:
-                    lines.append(f"{'':<15}keys: {', '.join(keys)}")
+                    lines.append(f"{'':<20}keys: {', '.join(keys)}")
     return "\n".join(lines)
 
 

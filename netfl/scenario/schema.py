@@ -12,11 +12,14 @@ from netfl.algorithms.fedavg import FedAvg
 from netfl.data.sources import Data
 from netfl.devices.groups import DeviceGroup
 from netfl.engine.monitor import MOST_EVALUATIONS, Evaluation, Stop
-from netfl.errors import InputError
-from netfl.network.star import NetworkSettings
+from netfl.errors import InputError, under
+from netfl.network.settings import NetworkSettings
 from netfl.protocols.asynchronous import Async
+from netfl.protocols.hierarchical import Hierarchical
 from netfl.protocols.server import Protocol
 from netfl.protocols.synchronous import Sync
+from netfl.scenario.distributions import Spread
+from netfl.scenario.files import Files
 from netfl.scenario.settings import Kinds, Settings, Shape, check_name
 from netfl.training.models import MODELS, ModelSettings
 from netfl.training.settings import Training
@@ -30,7 +33,7 @@ class Scenario(Settings):
     training: Training = Training()
     devices: Annotated[dict[str, DeviceGroup], Field(min_length=1)]
     network: NetworkSettings = NetworkSettings()
-    protocol: Annotated[Protocol, Kinds(Sync, Async, default="sync")] = Sync()
+    protocol: Annotated[Protocol, Kinds(Sync, Async, Hierarchical, default="sync")] = Sync()
     algorithm: Annotated[Algorithm, Kinds(*ALGORITHMS, default="fedavg")] = FedAvg()
     stop: Stop
     evaluation: Evaluation = Evaluation()
@@ -43,9 +46,6 @@ class Scenario(Settings):
     def _consistent(self) -> Self:
         for name in self.devices:
             check_name(name, "devices")
-        if self.size > MOST_DEVICES:
-            raise InputError(f"the fleet has {self.size:,} devices; the limit is {MOST_DEVICES:,}", "devices")
-        self.protocol.check_fleet(self.size)
         if (kind := self.protocol.kind) not in self.algorithm.protocols:
             fitting = ", ".join(cls.model_fields["kind"].default for cls in ALGORITHMS if kind in cls.protocols)
             problem = f"{self.algorithm.kind} does not run under the {kind} protocol; these do: {fitting}"
@@ -55,14 +55,22 @@ class Scenario(Settings):
             raise InputError(f"would evaluate more than {MOST_EVALUATIONS:,} times", "evaluation.every")
         return self
 
-    def resolved(self) -> Self:
-        """With the defaults that one table takes from another."""
+    def resolved(self, files: Files) -> Self:
+        """With the defaults that one table takes from another, or from a file."""
+        devices = {}
+        for name, group in self.devices.items():
+            with under(f"devices.{name}"):
+                devices[name] = group.counted(files)
+        if (size := sum(group.count for group in devices.values())) > MOST_DEVICES:
+            raise InputError(f"the fleet has {size:,} devices; the limit is {MOST_DEVICES:,}", "devices")
+        self.protocol.check_fleet(size)
         algorithm = self.algorithm
         if self.protocol.draws_by_size and "weights" not in algorithm.model_fields_set:
             algorithm = algorithm.model_copy(update={"weights": "equal"})  # or size would count twice
         target = self.evaluation.target_accuracy or self.stop.accuracy
         return self.model_copy(
             update={
+                "devices": devices,
                 "algorithm": algorithm,
                 "training": algorithm.local_training(self.training),
                 "evaluation": self.evaluation.model_copy(update={"target_accuracy": target}),
@@ -90,6 +98,6 @@ def _shape(annotation: Any) -> Shape | None:
         return annotation
     if get_origin(annotation) is Annotated:  # a marker, which comes last, overrules the type that it marks
         marked, *markers = get_args(annotation)
-        own = [marker for marker in markers if hasattr(marker, "read")]
+        own = [marker for marker in markers if isinstance(marker, Kinds | Spread)]
         return _shape(own[0] if own else marked)
     return next(filter(None, map(_shape, get_args(annotation))), None)

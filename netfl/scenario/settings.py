@@ -3,10 +3,11 @@
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
@@ -18,6 +19,7 @@ from pydantic import (
 
 from netfl.errors import InputError, hint
 
+T = TypeVar("T")
 MOST = 10**9
 LONGEST_NAME = 80
 Count = Annotated[int, Field(ge=1, le=MOST)]
@@ -94,6 +96,18 @@ class Kinds:
 
 
 Shape = Kinds | type[Settings]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Node = Annotated[str, BeforeValidator(_as_text)]  # a network node's id or label
+OneOrMore = Annotated[list[T], Field(min_length=1), BeforeValidator(_as_list)]
 
 
 def check_name(name: str, key: str) -> None:

@@ -1,4 +1,4 @@
-"""Quantities with units, read into seconds, bytes, bit/s and FLOP/s.
+"""Quantities with units, read into seconds, bytes, bit/s, FLOP/s, watts and joules.
 
 The units are a closed table, not prefixes times bases: under SI rules a slip such as "40 Ms" or "5 mbit/s" is
 valid, and wrong by a factor of a billion.
@@ -7,11 +7,11 @@ valid, and wrong by a factor of a billion.
 import math
 import re
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import GetCoreSchemaHandler, PlainSerializer, PlainValidator
 
 from netfl.errors import InputError
 
@@ -50,18 +50,19 @@ class Dimension:
     unlimited: bool = False
 
     def read(self, text: Any) -> float:
-        shown = reprlib.repr(text)
         compact = "".join(str(text).split())
         if self.unlimited and compact.lower() in _UNLIMITED:
             return math.inf
         match = _QUANTITY.fullmatch(compact)
         if "," in compact:
-            raise InputError(f"{shown} has a comma; write decimals with a point, and no thousands separator")
+            raise InputError(
+                f"{reprlib.repr(text)} has a comma; write decimals with a point, and no thousands separator"
+            )
         if not match or not match[2]:
-            raise InputError(f'needs a number with a unit, such as "{self.example}", not {shown}')
+            raise InputError(f'needs a number with a unit, such as "{self.example}", not {reprlib.repr(text)}')
         value = float(Decimal(match[1]) * self._scale(match[2]))
         if not self.least <= value <= self.most:
-            raise InputError(f"must be between {self.least:g} and {self.most:g} {self.base}, not {shown}")
+            raise InputError(f"must be between {self.least:g} and {self.most:g} {self.base}, not {reprlib.repr(text)}")
         return value
 
     def _scale(self, unit: str) -> Decimal:
@@ -77,17 +78,28 @@ class Dimension:
     def write(self, value: float) -> str:
         return "inf" if math.isinf(value) else f"{value!r} {self.base}"
 
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return handler.generate_schema(Annotated[Any, PlainValidator(self.read), PlainSerializer(self.write)])
+
 
 _RATES = {name + per: bits for name, bits in _BITS.items() for per in ("/s", "ps", "/sec")}
+_RATES |= {"mbps": _BITS["Mb"], "gbps": _BITS["Gb"]}
 _FLOPS = {p + name: Decimal(scale) for p, scale in _DECIMAL.items() for name in ("FLOP/s", "FLOPS", "FLOPS/s")}
-_DURATION = Dimension("s", _SECONDS, "40 ms", 1e-9, 100 * YEAR)
-_DELAY = Dimension("s", _SECONDS, "30 ms", 0, 100 * YEAR)
-_SIZE = Dimension("B", {name: bits / 8 for name, bits in _BITS.items()}, "45 MB", 1, 1e15)
-_RATE = Dimension("bit/s", _RATES, "5 Mbit/s", 1e-3, 1e18, unlimited=True)
-_SPEED = Dimension("FLOP/s", _FLOPS, "2 GFLOP/s", 1e-3, 1e21)
+_WATTS = {"mW": Decimal("1e-3"), "W": Decimal(1), "kW": Decimal(1000)}
+_JOULES = {"J": Decimal(1), "kJ": Decimal(1000)} | {f"{name}h": 3600 * watts for name, watts in _WATTS.items()}
+DURATION = Dimension("s", _SECONDS, "40 ms", 1e-9, 100 * YEAR)
+DELAY = replace(DURATION, least=0)
+SIZE = Dimension("B", {name: bits / 8 for name, bits in _BITS.items()}, "45 MB", 1, 1e15)
+RATE = Dimension("bit/s", _RATES, "5 Mbit/s", 1e-3, 1e18, unlimited=True)
+SPEED = Dimension("FLOP/s", _FLOPS, "2 GFLOP/s", 1e-3, 1e21)
+POWER = Dimension("W", _WATTS, "2 W", 0, 1e9)
+ENERGY = Dimension("J", _JOULES, "10 Wh", 1e-6, 1e18, unlimited=True)
 
-Duration = Annotated[float, PlainValidator(_DURATION.read), PlainSerializer(_DURATION.write)]
-Delay = Annotated[float, PlainValidator(_DELAY.read), PlainSerializer(_DELAY.write)]  # a duration that may be zero
-Size = Annotated[float, PlainValidator(_SIZE.read), PlainSerializer(_SIZE.write)]
-Rate = Annotated[float, PlainValidator(_RATE.read), PlainSerializer(_RATE.write)]
-Speed = Annotated[float, PlainValidator(_SPEED.read), PlainSerializer(_SPEED.write)]
+Duration = Annotated[float, DURATION]
+Delay = Annotated[float, DELAY]  # a duration that may be zero
+Moment = Annotated[float, replace(DELAY, unlimited=True)]
+Size = Annotated[float, SIZE]
+Rate = Annotated[float, RATE]
+Speed = Annotated[float, SPEED]
+Power = Annotated[float, POWER]
+Energy = Annotated[float, ENERGY]

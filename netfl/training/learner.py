@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from netfl.algorithms.base import Algorithm
+from netfl.algorithms.base import Algorithm, weighted_sum
 from netfl.data.dataset import Ints
 from netfl.data.split import Split
 from netfl.engine.learner import Learner, Score, Update
@@ -39,6 +39,9 @@ class TorchLearner(Learner):
 
     def aggregate(self, model: Order[State], updates: Sequence[Update], weights: Sequence[float]) -> Order[State]:
         return self._algorithm.aggregate(model, updates, weights)
+
+    def average(self, models: Sequence[Order[State]], weights: Sequence[float]) -> Order[State]:
+        return weighted_sum(models[0], models, weights)
 
     def flush(self, model: Order[State], spare: Iterable[Order[State]]) -> None:
         resolve(model, spare)

@@ -1,0 +1,33 @@
+"""Tying the data that a device holds to its speed. Dropping stragglers biases a model mostly then."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+from scipy.special import ndtri
+
+from netfl.data.split import Floats, Split
+from netfl.scenario.settings import Settings
+
+
+class SpeedCorrelation(Settings):
+    """The parts of the partition stay as they are, and are dealt to the devices through a Gaussian copula."""
+
+    by: Literal["label", "size"] = "label"
+    """What goes with slowness: a high mean label, or many samples."""
+    strength: Annotated[float, Field(ge=-1, le=1)] = 1.0
+    """1 gives the slowest device the top part, 0 is independent, and -1 gives it to the fastest."""
+
+    def apply(self, split: Split, slowness: Floats, rng: np.random.Generator) -> None:
+        count = len(slowness)
+
+        def ordered(values: np.ndarray) -> np.ndarray:
+            return np.lexsort((rng.random(count), values))  # ties at random
+
+        scores = np.empty(count)
+        scores[ordered(slowness)] = ndtri((np.arange(count) + 0.5) / count)
+        wishes = self.strength * scores + math.sqrt(1 - self.strength**2) * rng.normal(size=count)
+        parts = np.empty(count, np.int64)
+        parts[ordered(wishes)] = ordered(split.mean_labels() if self.by == "label" else split.samples)
+        split.deal(parts)

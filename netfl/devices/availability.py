@@ -1,0 +1,43 @@
+"""Who is online now."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from netfl.devices.fleet import Fleet
+from netfl.engine.clock import Clock
+from netfl.engine.time import NEVER
+
+
+class Availability:
+    """Remembers each device's last answer for as long as it holds. Idle devices come and go without events."""
+
+    def __init__(self, clock: Clock, fleet: Fleet) -> None:
+        self._clock, self._fleet = clock, fleet
+        self._online = np.ones(fleet.size, bool)
+        self._until = np.array([0 if schedules else NEVER for schedules in fleet.schedules])[fleet.group]
+
+    def online(self, device: int) -> bool:
+        until = self._until.item(device)
+        if until != NEVER and until <= (now := self._clock.now):
+            online, until = True, NEVER
+            for schedule in self._fleet.schedules[self._fleet.group.item(device)]:
+                online, change = schedule(device, now)
+                until = min(until if online else NEVER, change)
+                if not online:
+                    break
+            self._online[device], self._until[device] = online, until
+        return self._online.item(device)
+
+    def until(self, device: int) -> int:
+        """When the last answer of `online` may change."""
+        return self._until.item(device)
+
+    def retire(self, device: int) -> None:
+        self._online[device], self._until[device] = False, NEVER
+
+    def not_known_offline(self, devices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return devices[self._online[devices] | (self._until[devices] <= min(self._clock.now, NEVER - 1))]
+
+    def first_return(self, devices: NDArray[np.int64]) -> int:
+        """Of devices that have all just been found offline."""
+        return int(self._until[devices].min(initial=NEVER))

@@ -1,0 +1,93 @@
+"""FedScale's device files (Lai et al., ICML 2022), as pickles or as JSON."""
+
+import io
+import json
+import math
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netfl.engine.time import ticks
+from netfl.errors import InputError
+from netfl.scenario.files import read_bytes
+from netfl.scenario.intervals import boundaries
+from netfl.scenario.units import YEAR
+
+TRAINING_PASSES = 3  # FedScale measures inference, and charges three times that for training
+MOST_SESSIONS = 50_000_000
+
+
+class Sessions(NamedTuple):
+    """When a device is online, in a loop."""
+
+    marks: list[int]  # as `boundaries` gives them
+    period: int
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        raise InputError(f"needs {module[:40]}.{name[:40]}, but a pickle may hold only plain containers and numbers")
+
+
+def _records(path: Path, keys: tuple[str, ...]) -> list[tuple[Any, dict[str, Any]]]:
+    """In the order of their ids, which JSON spells as strings."""
+    content = read_bytes(path)
+    is_json = path.suffix.lower() == ".json" or content.lstrip().startswith(b"{")
+    try:
+        records = json.loads(content) if is_json else _PlainUnpickler(io.BytesIO(content)).load()
+    except InputError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise InputError(f"cannot be read as {'JSON' if is_json else 'a pickle'}: {str(error)[:100]}") from None
+    if not isinstance(records, dict) or not records:
+        raise InputError(f"must map each device's id to its {', '.join(keys)}")
+    for name, record in records.items():
+        if not isinstance(name, int | str):
+            raise InputError("has an id that is neither a number nor text")
+        for key in keys:
+            if not isinstance(record, dict) or key not in record:
+                raise InputError(f"device {name} has no {key}")
+    return sorted(records.items(), key=lambda item: (len(str(item[0])), str(item[0])))
+
+
+def _number(name: Any, key: str, value: Any, least: float, most: float) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not least <= number <= most:
+        raise InputError(f"device {name}: {key} must be a number from {least:g} to {most:g}")
+    return number
+
+
+def read_capacity(path: Path) -> dict[str, Any]:
+    """`computation` is milliseconds of inference a sample, and `communication` kbit/s in both directions."""
+    keys = ("computation", "communication")
+    records = _records(path, keys)
+    ms, kbit = (np.array([_number(name, key, record[key], 1e-6, 1e12) for name, record in records]) for key in keys)
+    return {"sample_time": TRAINING_PASSES * ms / 1e3, "uplink": kbit * 1e3, "downlink": kbit * 1e3}
+
+
+def read_sessions(path: Path) -> list[Sessions]:
+    """A device is online from `active[i]` to `inactive[i]` seconds, and its trace loops at `finish_time`."""
+    records = _records(path, ("active", "inactive", "finish_time"))
+    for name, record in records:
+        lists = all(isinstance(record[key], list | tuple) for key in ("active", "inactive"))
+        if not lists or len(record["active"]) != len(record["inactive"]):
+            raise InputError(f"device {name}: active and inactive must be lists of equal length")
+    if sum(len(record["active"]) for _, record in records) > MOST_SESSIONS:
+        raise InputError(f"has more than the limit of {MOST_SESSIONS:,} sessions")
+    devices = [_sessions(name, record) for name, record in records]
+    if not any(device.marks for device in devices):
+        raise InputError("has no device that is ever online")
+    return devices
+
+
+def _sessions(name: Any, record: dict[str, Any]) -> Sessions:
+    period = _number(name, "finish_time", record["finish_time"], 1e-3, 100 * YEAR)
+    starts, ends = ([_number(name, key, t, 0, 100 * YEAR) for t in record[key]] for key in ("active", "inactive"))
+    if any(end < start for start, end in zip(starts, ends, strict=True)):
+        raise InputError(f"device {name}: a session ends before it starts")
+    return Sessions(boundaries((a, min(b, period)) for a, b in zip(starts, ends, strict=True)), ticks(period))

@@ -1,0 +1,149 @@
+"""When a device is online. Each schedule is a pure function of device and time, so all variants meet the same outages,
+and a device that nobody asks about costs nothing."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from netfl.devices.fedscale import Sessions, read_sessions
+from netfl.engine.random import Stream
+from netfl.engine.time import NEVER, ticks
+from netfl.errors import InputError, blame
+from netfl.scenario.distributions import Floats, PerDevice, Spread, deal
+from netfl.scenario.files import Files
+from netfl.scenario.settings import Settings
+from netfl.scenario.units import Delay, Duration
+
+Schedule = Callable[[int, int], tuple[bool, int]]  # (device, time) -> whether it is online, and until when
+
+
+class AvailabilitySettings(Settings):
+    def schedule(self, devices: range, seed: int, files: Files) -> Schedule:
+        raise NotImplementedError
+
+
+def _dealt(quantity: PerDevice, devices: range, seed: int, purpose: str) -> Floats:
+    return deal(quantity, Stream(seed, purpose).uniform(np.arange(devices.start, devices.stop, dtype=np.uint64)))
+
+
+class Churn(AvailabilitySettings):
+    """Online and offline in turn, for exponential times. The run starts in the steady state."""
+
+    kind: Literal["churn"] = "churn"
+    online: Annotated[PerDevice, Spread(Duration)]
+    """Mean length of a session."""
+    offline: Annotated[PerDevice, Spread(Duration)]
+    """Mean time between sessions."""
+
+    def schedule(self, devices: range, seed: int, files: Files) -> Schedule:
+        # Two Poisson processes tell a device to leave and to return, and it obeys the latest. That is exactly the
+        # two-state Markov chain, but any time can be looked up without walking there from the start.
+        leave, back = Stream(seed, "leave"), Stream(seed, "return")
+        online, offline = (_dealt(getattr(self, key), devices, seed, key) for key in ("online", "offline"))
+
+        def state(device: int, time: int) -> tuple[bool, int]:
+            left, leaves = _around(leave, device, ticks(online.item(device - devices.start)) or 1, time)
+            came, comes = _around(back, device, ticks(offline.item(device - devices.start)) or 1, time)
+            return (True, leaves) if came > left else (False, comes)
+
+        return state
+
+
+def _around(stream: Stream, device: int, mean: int, time: int) -> tuple[int, int]:
+    """The points of a Poisson process at or before a time, and after it. Each block of one mean has its own draws."""
+
+    def points(block: int) -> Iterator[int]:
+        gap, place = stream.branch(device, block), 0.0
+        for n in count():
+            if (place := place - math.log(gap.uniform(n))) >= 1:
+                return
+            yield block * mean + int(place * mean)
+
+    first = last = time // mean
+    near = list(points(first))
+    while not near or near[0] > time:
+        near[:0] = points(first := first - 1)
+    while near[-1] <= time:
+        near += points(last := last + 1)
+    after = bisect_right(near, time)
+    return near[after - 1], near[after]
+
+
+class Daily(AvailabilitySettings):
+    """Online for one stretch of each day. The run starts at hour 0."""
+
+    kind: Literal["daily"] = "daily"
+    start: Annotated[PerDevice, Spread(Delay)]
+    """The hour at which a device comes online; a spread makes time zones."""
+    duration: Annotated[PerDevice, Spread(Duration)]
+    """How long it stays."""
+    period: Duration = 86400.0
+    """The length of a day."""
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if isinstance(self.duration, float | list) and np.max(self.duration) > self.period:
+            raise InputError("is longer than the period", "duration")
+        return self
+
+    def schedule(self, devices: range, seed: int, files: Files) -> Schedule:
+        starts, durations = (_dealt(getattr(self, key), devices, seed, key) for key in ("start", "duration"))
+        period = ticks(self.period)
+
+        def state(device: int, time: int) -> tuple[bool, int]:
+            start, duration = ticks(starts.item(device - devices.start)), ticks(durations.item(device - devices.start))
+            return _looping(Sessions([0, min(duration or 1, period)], period), -start, time)
+
+        return state
+
+
+class Recorded(AvailabilitySettings):
+    """FedScale's `client_behave_trace`, as a pickle or JSON. Its records are dealt to the devices in turn."""
+
+    kind: Literal["trace"] = "trace"
+    file: str
+    """Relative to the scenario file."""
+    random_offset: bool = False
+    """Start each device at a random point of its record. That loses the time of day."""
+
+    def schedule(self, devices: range, seed: int, files: Files) -> Schedule:
+        with blame("availability.file"):
+            records = files.read(read_sessions, self.file)
+        offsets = Stream(seed, "sessions")
+
+        def state(device: int, time: int) -> tuple[bool, int]:
+            record = records[(device - devices.start) % len(records)]
+            return _looping(record, int(offsets.uniform(device) * record.period) if self.random_offset else 0, time)
+
+        return state
+
+
+def _looping(sessions: Sessions, offset: int, time: int) -> tuple[bool, int]:
+    marks, period = sessions
+    if not marks or marks == [0, period]:
+        return bool(marks), NEVER
+    phase = (time + offset) % period
+    i = bisect_right(marks, phase)
+    change = marks[i] if i < len(marks) else period + marks[0]
+    if change == period and i % 2 and marks[0] == 0:  # the session runs on into the next loop
+        change += marks[1]
+    return bool(i % 2), time - phase + change
+
+
+def outside(marks: list[int]) -> Schedule:
+    """Online except in fixed intervals."""
+    return partial(_outside, [*marks, NEVER])
+
+
+def _outside(marks: list[int], device: int, time: int) -> tuple[bool, int]:
+    i = bisect_right(marks, time, hi=len(marks) - 1)
+    return not i % 2, marks[i]
+
+
+AVAILABILITIES = (Churn, Daily, Recorded)

@@ -1,0 +1,94 @@
+"""A fleet as a table with a row for each device."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netfl.errors import InputError, blame, hint
+from netfl.scenario.sheets import Row, Sheet, cell, is_number, unit_of
+from netfl.scenario.units import DELAY, DURATION, ENERGY, POWER, RATE, SPEED
+
+SPEEDS = ("step_time", "sample_time", "flops")
+COLUMNS = {
+    **{"step_time": DURATION, "sample_time": DURATION, "flops": SPEED},
+    **{"uplink": RATE, "downlink": RATE, "latency": DELAY},
+    **{"compute_power": POWER, "upload_power": POWER, "download_power": POWER, "battery": ENERGY},
+}
+# Columns of numbers that say nothing about a device's speed; the later ones are results in a clients.csv.
+HARMLESS = {"", "id", "no", "index", "name", "device", "device_id", "client", "client_id", "group"}
+HARMLESS |= {"edge", "samples", "tasks", "aggregated", "weight", "accuracy", "energy_j"}
+FOOTERS = ("total", "totals", "sum", "mean", "average", "median")
+_HEADING = re.compile(rf"({'|'.join(COLUMNS).replace('_', '[ _-]?')})(?![a-z])(.*)|(at)()|(flop)(_per_s)", re.I | re.S)
+
+
+def read_table(path: Path, ignore: tuple[str, ...]) -> dict[str, Any]:
+    """A column of values in base units for each quantity, and of names for `at`."""
+    sheet = Sheet(path)
+    # A title may start with a column's name, but the header names the most.
+    named = [sum(map(bool, map(_heading, cells))) for _, cells in sheet.rows[:50]]
+    if not any(named):
+        raise InputError(f"has no header with any of the columns {', '.join(COLUMNS)}, at")
+    top = named.index(max(named))
+    header = sheet.rows[top][1]
+    rows = [(line, cells) for line, cells in sheet.rows[top + 1 :] if cells != header]
+    _check_rows(rows, len(header))
+    found = _columns(header, rows, {_plain(name) for name in ignore})
+    sheet.settle_decimal_mark(cell(cells, i) for key, (i, _) in found.items() if key != "at" for _, cells in rows)
+    table: dict[str, Any] = {}
+    for key, (index, unit) in found.items():
+        with blame(f"column {header[index]!r}"):
+            for line, cells in rows if key not in SPEEDS else ():
+                if not cell(cells, index):
+                    raise InputError(f"line {line} has no value")
+            if key == "at":
+                table[key] = [cells[index] for _, cells in rows]
+            else:
+                table[key] = np.array(sheet.column(rows, index, COLUMNS[key], unit))
+    if speeds := [np.isfinite(table[key]) for key in SPEEDS if key in table]:
+        for i in np.flatnonzero(np.sum(speeds, 0) != 1)[:1]:
+            raise InputError(f"line {rows[i][0]} needs exactly one of {', '.join(SPEEDS)}")
+    if not table:
+        raise InputError("has no values in the columns that describe a device")
+    return table
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"\W+", "_", heading.lower()).strip("_")
+
+
+def _heading(text: str) -> tuple[str, str] | None:
+    """A column's key and unit."""
+    if not (match := _HEADING.fullmatch(text)):
+        return None
+    if match[5]:
+        return "flops", "FLOP/s"
+    letters = re.sub("[ _-]", "", (match[1] or match[3]).lower())
+    return next(key for key in (*COLUMNS, "at") if key.replace("_", "") == letters), unit_of(match[2] or "")
+
+
+def _columns(header: list[str], rows: list[Row], ignore: set[str]) -> dict[str, tuple[int, str]]:
+    found: dict[str, tuple[int, str]] = {}
+    for index, text in enumerate(header):
+        sample = next(filter(None, (cell(cells, index) for _, cells in rows)), "")
+        if not sample or _plain(text) in ignore:
+            continue
+        if heading := _heading(text):
+            if heading[0] in found:
+                raise InputError(f"has two columns for {heading[0]}")
+            found[heading[0]] = index, heading[1]
+        elif is_number(sample) and _plain(text) not in HARMLESS:  # passing over "upload" would leave links unlimited
+            advice = hint(re.sub(r"\s*[(\[].*", "", text), [*COLUMNS, "at"])
+            raise InputError(f"column {text!r} is unknown, and not in ignore_columns; {advice}")
+    return found
+
+
+def _check_rows(rows: list[Row], width: int) -> None:
+    if not rows:
+        raise InputError("has no devices below its header")
+    for line, cells in rows:
+        if any(cells[width:]):
+            raise InputError(f"line {line} has more cells than the header")
+        if (first := next(filter(None, cells))).lower().rstrip(":") in FOOTERS:
+            raise InputError(f"line {line} ({first}) looks like a summary, not a device; remove it")

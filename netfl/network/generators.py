@@ -1,0 +1,152 @@
+"""Generated graphs. Nodes are numbered from 0, and random graphs are drawn anew for each seed."""
+
+from typing import Annotated, Literal, Self
+
+import networkx as nx
+from pydantic import Field, model_validator
+
+from netfl.errors import InputError
+from netfl.scenario.settings import Count, Fraction, Settings
+
+MOST_NODES = 100_000
+MOST_LINKS = 1_000_000
+
+
+def check_size(nodes: float, links: float) -> None:
+    for count, most, what in ((nodes, MOST_NODES, "nodes"), (links, MOST_LINKS, "links")):
+        if count > most:
+            raise InputError(f"has more than the limit of {most:,} {what}")
+
+
+class GraphSettings(Settings):
+    @model_validator(mode="after")
+    def _small_enough(self) -> Self:
+        check_size(*self.size())
+        return self
+
+    def size(self) -> tuple[float, float]:
+        """Nodes and expected links."""
+        raise NotImplementedError
+
+    def generate(self, seed: int) -> nx.Graph:
+        raise NotImplementedError
+
+
+class _OfNodes(GraphSettings):
+    nodes: Annotated[Count, Field(ge=2)]
+    """How many."""
+
+    def size(self) -> tuple[float, float]:
+        return self.nodes, self.nodes
+
+    def _fewer_than_nodes(self, key: str) -> None:
+        if getattr(self, key) >= self.nodes:
+            raise InputError(f"must be less than nodes, which is {self.nodes}", key)
+
+
+class Star(_OfNodes):
+    """Node 0 joined to each of the others."""
+
+    kind: Literal["star"] = "star"
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.star_graph(self.nodes - 1)
+
+
+class Tree(_OfNodes):
+    """Rooted at node 0, and filled level by level."""
+
+    kind: Literal["tree"] = "tree"
+    branching: Count = 2
+    """Children of each node."""
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.full_rary_tree(min(self.branching, self.nodes), self.nodes)
+
+
+class Ring(_OfNodes):
+    """Each node joined to the next."""
+
+    kind: Literal["ring"] = "ring"
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.cycle_graph(self.nodes)
+
+
+class Grid(GraphSettings):
+    """A rectangle, numbered row by row."""
+
+    kind: Literal["grid"] = "grid"
+    rows: Count
+    """How many."""
+    columns: Count
+    """How many."""
+
+    def size(self) -> tuple[float, float]:
+        return self.rows * self.columns, 2 * self.rows * self.columns
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.convert_node_labels_to_integers(nx.grid_2d_graph(self.rows, self.columns))
+
+
+class RandomGeometric(_OfNodes):
+    """Points in the unit square, joined when they are near."""
+
+    kind: Literal["random-geometric"] = "random-geometric"
+    radius: Annotated[float, Field(gt=0, le=2)]
+    """The longest link."""
+
+    def size(self) -> tuple[float, float]:
+        return self.nodes, self.nodes**2 / 2 * min(1, 3.2 * self.radius**2)
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.random_geometric_graph(self.nodes, self.radius, seed=seed)
+
+
+class ErdosRenyi(_OfNodes):
+    """Each pair of nodes joined independently."""
+
+    kind: Literal["erdos-renyi"] = "erdos-renyi"
+    probability: Annotated[float, Field(ge=1e-12, le=1)]
+    """Of each link."""
+
+    def size(self) -> tuple[float, float]:
+        return self.nodes, self.nodes**2 / 2 * self.probability
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.fast_gnp_random_graph(self.nodes, self.probability, seed)
+
+
+class WattsStrogatz(_OfNodes):
+    """A small world: a ring lattice with some links rewired."""
+
+    kind: Literal["watts-strogatz"] = "watts-strogatz"
+    neighbours: Annotated[Count, Field(multiple_of=2)] = 4
+    """Of each node in the lattice; even."""
+    rewiring: Fraction = 0.1
+    """The chance that a link is rewired."""
+
+    def size(self) -> tuple[float, float]:
+        self._fewer_than_nodes("neighbours")
+        return self.nodes, self.nodes * self.neighbours / 2
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.watts_strogatz_graph(self.nodes, self.neighbours, self.rewiring, seed)
+
+
+class BarabasiAlbert(_OfNodes):
+    """Scale-free: each new node joins others in proportion to their degree."""
+
+    kind: Literal["barabasi-albert"] = "barabasi-albert"
+    attachments: Count = 2
+    """Links that each new node brings."""
+
+    def size(self) -> tuple[float, float]:
+        self._fewer_than_nodes("attachments")
+        return self.nodes, self.nodes * self.attachments
+
+    def generate(self, seed: int) -> nx.Graph:
+        return nx.barabasi_albert_graph(self.nodes, self.attachments, seed)
+
+
+GENERATORS = (Star, Tree, Ring, Grid, RandomGeometric, ErdosRenyi, WattsStrogatz, BarabasiAlbert)

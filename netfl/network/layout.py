@@ -1,0 +1,94 @@
+"""Where the servers and devices sit on the physical graph."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import networkx as nx
+import numpy as np
+
+from netfl.devices.fleet import Fleet
+from netfl.errors import InputError, blame, under
+from netfl.network.settings import DefaultLink, NetworkSettings
+from netfl.network.topology import Topology, build_topology
+from netfl.scenario.files import Files
+from netfl.scenario.intervals import boundaries
+
+NO_GRAPH = "without a graph: give network.links, network.graph or network.file"
+
+
+class Site(NamedTuple):
+    """A server as a protocol asks for it."""
+
+    at: str
+    bandwidth: float
+
+
+class Hub(NamedTuple):
+    node: int
+    bandwidth: float  # of its own link
+
+
+class Layout:
+    """Hub 0 is the server, and any others are edge servers."""
+
+    def __init__(
+        self, settings: NetworkSettings, graph: nx.Graph | None, edges: Sequence[Site], fleet: Fleet, files: Files
+    ) -> None:
+        topology = build_topology(settings, graph, files, fleet.seed)
+        self.is_star = topology is None
+        if topology is None:
+            with under("network"):
+                settings.refuse("default_link", "server", "failures", because=NO_GRAPH)
+            if edges:
+                raise InputError(f"cannot be placed {NO_GRAPH}", "protocol.edges")
+            topology = Topology(nx.empty_graph(["star"]), DefaultLink(), False, fleet.seed)
+        self.topology = topology
+        with blame("network.server"):
+            server = 0 if self.is_star else topology.find(settings.server) if settings.server else topology.centre()
+        self.hubs = [Hub(server, settings.server_bandwidth)]
+        self._reach = topology.tree(server).cost
+        self.unreachable = len(topology.ids) - len(self._reach)
+        with blame("protocol.edges"):
+            self.hubs += [Hub(self._connected(site.at), site.bandwidth) for site in edges]
+        self.node = self._place(fleet)
+        self.hub = self._nearest_edge()[self.node] if edges else np.zeros(fleet.size, np.int32)
+        for hub in set(range(1, len(self.hubs))) - set(np.unique(self.hub).tolist() if edges else ()):
+            raise InputError(f"no device is nearest to the edge at {edges[hub - 1].at}", "protocol.edges")
+        with blame("network.failures"):
+            self.outages = self._outages(settings)
+
+    def _connected(self, name: str) -> int:
+        if (node := self.topology.find(name)) not in self._reach:
+            server = self.topology.name(self.hubs[0].node)
+            raise InputError(f"node {self.topology.name(node)} has no route to the server at {server}")
+        return node
+
+    def _place(self, fleet: Fleet) -> np.ndarray:
+        everywhere = np.array(sorted(self._reach), np.int32)
+        nodes = everywhere[np.arange(fleet.size) % len(everywhere)]
+        for name, devices, given in zip(fleet.names, fleet.slices, fleet.quantities, strict=True):
+            if places := given.get("at"):
+                with blame(f"devices.{name}.at"):
+                    if self.is_star:
+                        raise InputError(f"has no effect {NO_GRAPH}")
+                    found = {place: self._connected(place) for place in dict.fromkeys(places)}
+                nodes[devices] = np.array([found[place] for place in places])[
+                    np.arange(len(nodes[devices])) % len(places)
+                ]
+        return nodes
+
+    def _nearest_edge(self) -> np.ndarray:
+        """For each node; among equals, the edge listed first."""
+        best = dict.fromkeys(self._reach, (np.inf, 0))
+        for number, hub in enumerate(self.hubs[1:], 1):
+            best = {node: min(best[node], (cost, number)) for node, cost in self.topology.tree(hub.node).cost.items()}
+        return np.array([best[node][1] if node in best else 0 for node in range(len(self.topology.ids))], np.int32)
+
+    def _outages(self, settings: NetworkSettings) -> dict[frozenset[int], list[int]]:
+        spans: dict[frozenset[int], list[list[float]]] = {}
+        for failure in settings.failures or ():
+            a, b = map(self.topology.find, failure.between)
+            if not self.topology.graph.has_edge(a, b):
+                raise InputError(f"there is no link between {self.topology.name(a)} and {self.topology.name(b)}")
+            spans.setdefault(frozenset((a, b)), []).extend(failure.down)
+        return {link: boundaries(intervals) for link, intervals in spans.items()}

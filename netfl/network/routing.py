@@ -1,0 +1,115 @@
+"""Routes over the links that are up, and the transfers on them."""
+
+import math
+from functools import partial
+
+from netfl.devices.fleet import Fleet
+from netfl.engine.clock import Action, Clock, Phase, Timer
+from netfl.engine.time import NEVER, ticks
+from netfl.network.layout import Layout
+from netfl.network.sharing import UNLIMITED, Link, Path, Sharing, exact_rate
+from netfl.network.topology import Tree
+from netfl.network.transfers import Access, Playback, Shared, Transfer, Unshared
+
+# A link's direction: (from node, to node), or for a hub's own link (-1 - hub, whether towards the hub).
+Hop = tuple[int, int]
+
+
+class Route:
+    """One direction between a hub and a node. Its path and latency change as links fail and recover."""
+
+    path: Path
+    latency: int
+    blocked: bool  # no link leads there now
+    free: bool  # no shared link can slow it, now or later
+
+    def __init__(self, hub: int, node: int, up: bool, far_hub: int) -> None:
+        self.hub, self.node, self.up, self.far_hub = hub, node, up, far_hub
+        self.transfers: dict[Shared, None] = {}
+
+
+class Network:
+    def __init__(self, clock: Clock, layout: Layout, fleet: Fleet) -> None:
+        self._clock, self._layout, self._fleet = clock, layout, fleet
+        self._sharing = Sharing(clock)
+        self.links: dict[Hop, Link] = {}
+        self._paths: dict[tuple[Hop, ...], Path] = {(): Path(self._sharing, [Link(UNLIMITED // 2)])}
+        self._nowhere = Path(self._sharing, [Link(0)])
+        self._routes: dict[tuple[int, int, bool, int], Route] = {}
+        self._trees: dict[int, Tree] = {}
+        self._down: set[frozenset[int]] = set()
+        changes: dict[int, set[frozenset[int]]] = {}
+        for link, times in layout.outages.items():
+            for time in times:
+                changes.setdefault(time, set()).add(link)
+        for time, links in changes.items():
+            if time != NEVER:
+                Timer(clock, time, Phase.DEPART, partial(self._toggle, links))
+
+    def send(self, device: int, up: bool, size: int, arrive: Action) -> Transfer:
+        """Between a device and its server."""
+        fleet, layout = self._fleet, self._layout
+        access: Access
+        if fleet.has_traces and (playing := fleet.trace(device, up)):
+            access = Playback(*playing)
+        else:
+            access = exact_rate((fleet.uplink if up else fleet.downlink).item(device))
+        route = (layout.hub.item(device), layout.node.item(device), up, 0)
+        return self._start(route, size, access, ticks(fleet.latency.item(device)), device, arrive)
+
+    def relay(self, edge: int, up: bool, size: int, arrive: Action) -> Transfer:
+        """Between an edge server and the cloud."""
+        route = (0, self._layout.hubs[edge].node, up, edge)
+        return self._start(route, size, UNLIMITED, 0, self._fleet.size + edge, arrive)
+
+    def _start(
+        self, key: tuple[int, int, bool, int], size: int, access: Access, latency: int, sender: int, arrive: Action
+    ) -> Transfer:
+        route = self._routes.get(key) or self._routes.setdefault(key, self._routed(Route(*key)))
+        if route.free:
+            return Unshared(self._clock, size, access, latency + route.latency, Phase.ARRIVE + sender, arrive)
+        return Shared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive, route)
+
+    def _routed(self, route: Route) -> Route:
+        topology, hubs = self._layout.topology, self._layout.hubs
+        if route.hub not in self._trees:
+            self._trees[route.hub] = topology.tree(hubs[route.hub].node, self._down)
+        tree, node = self._trees[route.hub], route.node
+        route.blocked, route.latency, route.free, route.path = node not in tree.cost, 0, False, self._nowhere
+        if route.blocked:
+            return route
+        hops = [((-1 - route.far_hub, int(not route.up)), hubs[route.far_hub].bandwidth)] if route.far_hub else []
+        while (parent := tree.parent.get(node)) is not None:
+            hop = (node, parent) if route.up else (parent, node)
+            hops.append((hop, topology.bandwidth[hop]))
+            route.latency += topology.graph[node][parent]["latency"]
+            node = parent
+        hops.append(((-1 - route.hub, int(route.up)), hubs[route.hub].bandwidth))
+        # With one hub, all that crosses a link also crosses those nearer the hub, so only a narrower link can matter.
+        narrowest, shared = math.inf, []
+        for hop, bandwidth in reversed(hops):
+            if bandwidth < narrowest:
+                shared.append(hop)
+                self.links.setdefault(hop, Link(exact_rate(bandwidth)))
+                narrowest = bandwidth if len(hubs) == 1 else math.inf
+        if (key := tuple(shared)) not in self._paths:
+            self._paths[key] = Path(self._sharing, [self.links[hop] for hop in key])
+        route.path, route.free = self._paths[key], not (shared or self._layout.outages)
+        return route
+
+    def _toggle(self, links: set[frozenset[int]], _: object) -> None:
+        self._down ^= links
+        self._trees.clear()
+        for route in self._routes.values():
+            if route.path is not self._routed(route).path:
+                for transfer in route.transfers:
+                    transfer.rejoin()
+
+    def stranded(self) -> str:
+        """Which transfers wait for a route, in words; empty if none does."""
+        routes = [route for route in self._routes.values() if route.blocked and route.transfers]
+        if not routes:
+            return ""
+        name, waiting = self._layout.topology.name, sum(len(route.transfers) for route in routes)
+        ends = f"{name(routes[0].node)} and {name(self._layout.hubs[routes[0].hub].node)}"
+        return f"{waiting:,} of its transfers waited for a failed link that never recovers, as between {ends}"

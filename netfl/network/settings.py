@@ -1,0 +1,64 @@
+"""The `[network]` table."""
+
+import math
+from typing import Annotated
+
+from pydantic import Field
+
+from netfl.network.generators import GENERATORS, GraphSettings
+from netfl.scenario.distributions import PerDevice, Spread
+from netfl.scenario.intervals import Intervals
+from netfl.scenario.settings import Kinds, Node, Settings
+from netfl.scenario.units import Delay, Rate
+
+Ends = Annotated[list[Node], Field(min_length=2, max_length=2)]
+
+
+class LinkSettings(Settings):
+    """One entry of the list. The capacities of parallel links add."""
+
+    between: Ends
+    """Two nodes; naming one creates it."""
+    bandwidth: Rate | None = None
+    """In each direction. Required unless `default_link` gives it."""
+    latency: Delay | None = None
+    """One way. Default: that of `default_link`, or else 0."""
+
+
+class DefaultLink(Settings):
+    """Fills in what a link lacks. Each key is a value, a list, or a distribution drawn once for each link."""
+
+    bandwidth: Annotated[PerDevice, Spread(Rate)] | None = None
+    """In each direction."""
+    latency: Annotated[PerDevice, Spread(Delay)] | None = None
+    """One way. Without it, a link of a file that gives no latency, length or coordinates is an error."""
+
+
+class Failure(Settings):
+    """One entry of the list. Transfers are rerouted, or wait if no route is left."""
+
+    between: Ends
+    """The link's two nodes."""
+    down: Annotated[Intervals, Field(min_length=1)]
+    """Half-open spans, such as `[["10 s", "20 s"], ["1 h", "inf"]]`."""
+
+
+class NetworkSettings(Settings):
+    """The physical network. Without `links`, `graph` or `file` it is a star: all devices join the server's node."""
+
+    alternatives = ("links", "graph", "file")
+
+    server_bandwidth: Rate = math.inf
+    """Of the server's own link, in each direction, shared max-min fairly."""
+    links: Annotated[list[LinkSettings], Field(min_length=1)] | None = None
+    """The graph, link by link."""
+    graph: Annotated[GraphSettings, Kinds(*GENERATORS)] | None = None
+    """A generated graph. Its links take their values from `default_link`."""
+    file: str | None = None
+    """A graph in GraphML, GML or node-link JSON."""
+    default_link: DefaultLink | None = None
+    """See below."""
+    server: Node | None = None
+    """The id or label of the node that the server joins. Default: the one with the least latency to all others."""
+    failures: list[Failure] | None = None
+    """Links that fail and recover."""

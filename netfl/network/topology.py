@@ -1,0 +1,143 @@
+"""The physical graph of one run, with a bandwidth and a latency on every link."""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import networkx as nx
+import numpy as np
+
+from netfl.engine.random import Stream
+from netfl.engine.time import ticks
+from netfl.errors import InputError, blame, hint
+from netfl.network import graph_files
+from netfl.network.generators import MOST_NODES, check_size
+from netfl.network.settings import DefaultLink, NetworkSettings
+from netfl.scenario.distributions import deal
+from netfl.scenario.files import Files
+
+CENTRALITY_WORK = 2_000_000  # sources times links; a larger graph's centre is judged from a sample of its nodes
+
+
+class Tree(NamedTuple):
+    """The routes from a root to every node that it can reach."""
+
+    parent: dict[int, int]
+    cost: dict[int, int]  # latency first, then hops
+
+
+class Topology:
+    """Nodes are numbered in the order in which they were given."""
+
+    def __init__(self, source: nx.Graph, default: DefaultLink, needs_latency: bool, seed: int) -> None:
+        check_size(len(source), source.number_of_edges())
+        if not len(source):
+            raise InputError("has no nodes")
+        self.ids = [str(node) for node in source]
+        self._numbers = {name: number for number, name in enumerate(self.ids)}
+        if len(self._numbers) < len(source):
+            raise InputError("has two nodes with the same id")
+        attributes = [graph_files.folded(node) for _, node in source.nodes(data=True)]
+        self._labels = [str(node.get("label", node.get("name", ""))).strip() for node in attributes]
+        self.graph: nx.Graph = nx.empty_graph(len(source))
+        self.bandwidth: dict[tuple[int, int], float] = {}  # from one node to another
+        links = [
+            (self._numbers[str(a)], self._numbers[str(b)], link) for a, b, link in source.edges(data=True) if a != b
+        ]
+        links.sort(key=lambda link: sorted(link[:2]))
+        fills = zip(*(_defaults(default, key, len(links), seed) for key in ("bandwidth", "latency")), strict=True)
+        for (a, b, given), (bandwidth, latency) in zip(links, fills, strict=True):
+            with blame(f"the link between {self.name(a)} and {self.name(b)}"):
+                link = graph_files.folded(given)
+                bandwidth = _filled("bandwidth", graph_files.bandwidth(link), bandwidth)
+                latency = latency if needs_latency or latency is not None else 0.0
+                latency = _filled("latency", graph_files.latency(link, attributes[a], attributes[b]), latency)
+            self._add(a, b, bandwidth, ticks(latency), both_ways=not source.is_directed())
+        for (a, b), bandwidth in list(self.bandwidth.items()):  # a directed link without a twin is still full duplex
+            self.bandwidth.setdefault((b, a), bandwidth)
+
+    def _add(self, a: int, b: int, bandwidth: float, latency: int, both_ways: bool) -> None:
+        for ends in [(a, b), (b, a)][: 1 + both_ways]:
+            self.bandwidth[ends] = self.bandwidth.get(ends, 0) + bandwidth
+        known = self.graph.get_edge_data(a, b, {"latency": latency})["latency"]
+        self.graph.add_edge(a, b, latency=min(known, latency))
+
+    def name(self, node: int) -> str:
+        return f"{self.ids[node]} ({self._labels[node]})" if self._labels[node] else self.ids[node]
+
+    def find(self, name: str) -> int:
+        """By id, or else by a label or id that only one node has, in any letter case."""
+        if name in self._numbers:
+            return self._numbers[name]
+        wanted = name.strip().casefold()
+        found = [
+            n for n, names in enumerate(zip(self.ids, self._labels, strict=True)) if wanted in map(str.casefold, names)
+        ]
+        if len(found) > 1:
+            raise InputError(
+                f"{name!r} names {len(found)} nodes; use an id: {', '.join(self.ids[n] for n in found[:8])}"
+            )
+        if not found or not wanted:
+            raise InputError(
+                f"the network has no node {name!r}; {hint(name, [*filter(None, self._labels), *self.ids])}"
+            )
+        return found[0]
+
+    def tree(self, root: int, down: Container[frozenset[int]] = ()) -> Tree:
+        """Least latency; among equals the fewest hops, and then the earliest node."""
+
+        def cost(a: int, b: int, link: dict[str, Any]) -> int | None:
+            return None if down and frozenset((a, b)) in down else link["latency"] * MOST_NODES + 1
+
+        before, costs = nx.dijkstra_predecessor_and_distance(self.graph, root, weight=cost)
+        return Tree({node: min(nodes) for node, nodes in before.items() if nodes}, costs)
+
+    def centre(self) -> int:
+        """The node of the largest component with the least summed latency to the others, then the fewest hops."""
+        from scipy.sparse.csgraph import dijkstra
+
+        nodes = sorted(max(nx.connected_components(self.graph), key=len))
+        costs = nx.to_scipy_sparse_array(self.graph, nodes, float, weight="latency")
+        costs.data += 2.0**-10  # a hop; exact in binary, so that ties stay ties
+        sources = np.arange(0, len(nodes), max(1, len(nodes) * costs.nnz // CENTRALITY_WORK))
+        return nodes[int(dijkstra(costs, indices=sources).sum(0).argmin())]
+
+
+def _defaults(default: DefaultLink, key: str, links: int, seed: int) -> list[float] | list[None]:
+    if (quantity := getattr(default, key)) is None:
+        return [None] * links
+    return deal(quantity, Stream(seed, f"link {key}").uniform(np.arange(links, dtype=np.uint64))).tolist()
+
+
+def _filled(key: str, given: float | None, default: float | None) -> float:
+    if (value := default if given is None else given) is None:
+        raise InputError(f"has no {key}; set network.default_link.{key}")
+    return value
+
+
+def build_topology(settings: NetworkSettings, given: nx.Graph | None, files: Files, seed: int) -> Topology | None:
+    """None for a plain star. A graph from Python replaces the scenario's."""
+    default = settings.default_link or DefaultLink()
+    if given is not None:
+        with blame("network"):
+            return Topology(given, default, False, seed)
+    if settings.file:
+        with blame("network.file"):
+            source = files.read(graph_files.read_graph, settings.file)
+            with blame(settings.file):
+                return Topology(source, default, True, seed)
+    if settings.graph:
+        with blame("network.graph"):
+            return Topology(settings.graph.generate(Stream(seed, "graph").bits()), default, False, seed)
+    if settings.links:
+        with blame("network.links"):
+            return Topology(_listed(settings), default, False, seed)
+    return None
+
+
+def _listed(settings: NetworkSettings) -> nx.Graph:
+    graph: nx.Graph = nx.MultiGraph()
+    for link in settings.links or ():
+        if link.between[0] == link.between[1]:
+            raise InputError(f"a link joins {link.between[0]} to itself")
+        graph.add_edge(*link.between, **link.as_table())
+    return graph

@@ -1,0 +1,154 @@
+"""Edge servers under a cloud server: Liu, Zhang, Song and Letaief, ICC 2020."""
+
+import math
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import simpy
+from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field
+
+from netfl.engine.clock import Phase, Process, Timer
+from netfl.engine.learner import Rule
+from netfl.engine.log import Outcome
+from netfl.engine.random import Stream
+from netfl.engine.time import ticks
+from netfl.network.layout import Site
+from netfl.protocols.server import Server
+from netfl.protocols.synchronous import Rounds, until_online
+from netfl.protocols.task import Task
+from netfl.protocols.world import World
+from netfl.scenario.settings import Count, Node, Settings
+from netfl.scenario.units import Duration, Rate
+
+MOST_EDGES = 1000
+
+
+class EdgeSettings(Settings):
+    """One entry of the list. A node's name alone is short for `{ at = ... }`."""
+
+    at: Node
+    """The network node that the edge server joins."""
+    bandwidth: Rate = math.inf
+    """Of its own link, in each direction."""
+    edge_rounds: Count | None = None
+    """Overrules the protocol's, for this edge."""
+    deadline: Duration | None = None
+    """Overrules the protocol's, for this edge."""
+
+
+def _spelt_out(edge: Any) -> Any:
+    return edge if isinstance(edge, dict) else {"at": edge}
+
+
+class Hierarchical(Rounds):
+    """Each device works for its nearest edge server. An edge runs synchronous rounds, to which the keys that it shares
+    with `sync` apply, and the cloud averages the edges' models."""
+
+    kind: Literal["hierarchical"] = "hierarchical"
+    edges: Annotated[
+        list[Annotated[EdgeSettings, BeforeValidator(_spelt_out)]], Field(min_length=1, max_length=MOST_EDGES)
+    ]
+    """The edge servers."""
+    edge_rounds: Count = 1
+    """Rounds that an edge runs for each round of the cloud."""
+    cloud_deadline: Duration | None = None
+    """From the start of a cloud round. An edge that has not reported is cut, and its work is `late`."""
+
+    @property
+    def has_deadline(self) -> bool:
+        return any(self.deadline or edge.deadline for edge in self.edges)
+
+    @property
+    def sites(self) -> list[Site]:
+        return [Site(edge.at, edge.bandwidth) for edge in self.edges]
+
+    def _at(self, edge: EdgeSettings) -> Self:
+        own = {"edge_rounds": edge.edge_rounds or self.edge_rounds, "deadline": edge.deadline or self.deadline}
+        return self.model_copy(update=own)
+
+    def run(self, world: World, rule: Rule) -> Process:
+        clock, cloud, hub_of = world.clock, Server(world, rule, self), world.layout.hub[world.eligible]
+        regions = [(hub, self._at(edge), world.eligible[hub_of == hub]) for hub, edge in enumerate(self.edges, 1)]
+        while True:
+            yield from until_online(world, world.eligible)
+            edges = [Edge(cloud, hub, own, devices) for hub, own, devices in regions if world.anyone_online(devices)]
+            periods = [clock.process(edge.period()) for edge in edges]
+            deadline = None
+            if self.cloud_deadline:
+                deadline = Timer(clock, ticks(self.cloud_deadline), Phase.DEADLINE + 1, lambda _, p=periods: _cut(p))  # type: ignore[misc]
+            yield clock.all_of(periods)
+            if deadline:
+                deadline.cancel()
+            yield from _average(cloud, [edge for edge in edges if edge.applied])
+
+
+def _cut(periods: list[simpy.Process]) -> None:
+    for period in periods:
+        if period.is_alive:
+            period.interrupt()
+
+
+def _average(cloud: Server, edges: list["Edge"]) -> Process:
+    """An edge counts for the devices that contributed to its model, so one edge round a period is plain FedAvg."""
+    shares = []
+    if edges:
+        if cloud.aggregation_ticks:
+            yield Timer(cloud.world.clock, cloud.aggregation_ticks, Phase.APPLY)
+        contributors = [list({task.device: task for task, _ in edge.applied}.values()) for edge in edges]
+        weights = iter(cloud.rule.weigh([task for tasks in contributors for task in tasks]))
+        shares = [sum(next(weights) for _ in tasks) for tasks in contributors]
+        cloud.model = cloud.world.learner.average([edge.model for edge in edges], shares)
+    cloud.conclude(
+        (task, share * weight) for edge, share in zip(edges, shares, strict=True) for task, weight in edge.applied
+    )
+
+
+class Edge(Server):
+    """An edge server during one round of the cloud."""
+
+    def __init__(self, cloud: Server, hub: int, protocol: Hierarchical, devices: NDArray[np.int64]) -> None:
+        super().__init__(cloud.world, cloud.rule, protocol)
+        self.model, self.round, self.accepted = cloud.model, cloud.round, cloud.accepted
+        self._hub, self._protocol, self._devices = hub, protocol, devices
+        self.applied: list[tuple[Task, float]] = []  # their fate is open until the cloud has this edge's model
+
+    def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
+        for task, weight in applied:
+            task.base = task.result = None
+            self.applied.append((task, weight))
+            self.accepted += 1
+
+    def period(self) -> Process:
+        world, draws = self.world, Stream(self.world.fleet.seed, "selection")
+        tasks: list[Task] = []
+        try:
+            yield from self._relay(up=False)
+            for number in range(self._protocol.edge_rounds):
+                yield Timer(world.clock, 0, Phase.START + self._hub)
+                tasks = self._protocol.start_round(self, self._devices, draws.generator(self.round, self._hub, number))
+                if not tasks:  # waiting for a device could hold up all the other edges for ever
+                    break
+                yield from self._protocol.finish_round(self, tasks)
+                tasks = []
+            if self.applied:
+                yield from self._relay(up=True)
+        except simpy.Interrupt:
+            for task in tasks:
+                task.cut(Outcome.LATE)
+            for task in [task for task, _ in self.applied] + [task for task in tasks if task.arrived]:
+                task.settle(Outcome.LATE)
+            self.applied = []
+
+    def _relay(self, up: bool) -> Process:
+        world, arrived = self.world, simpy.Event(self.world.clock)
+        transfer = world.network.relay(self._hub, up, world.workload.message_bytes, arrived.succeed)
+        world.relays[transfer] = None
+        try:
+            yield arrived
+        except simpy.Interrupt:
+            world.close_relay(transfer)
+            transfer.cancel()
+            raise
+        world.close_relay(transfer)
