@@ -10,9 +10,11 @@ import pytest
 import torch
 from conftest import weights
 from scipy import stats
+from sklearn.datasets import load_digits
 
 from netfl import InputError
 from netfl.data import synthetic
+from netfl.data.dataset import from_arrays
 from netfl.data.downloads import FILES, Download
 from netfl.data.idx import read_folder
 from netfl.data.partitions import Dirichlet, Iid, Shards
@@ -65,6 +67,8 @@ def test_dirichlet_always_ends_and_meets_its_minimum(alpha, devices, least):
 def test_digits_hold_out_a_fifth_of_each_class():
     digits = Data(name="digits").load(None, 1, 0)
     assert (len(digits.train), len(digits.test), digits.shape, digits.train.x.max()) == (1437, 360, (1, 8, 8), 1)
+    x, y = load_digits(return_X_y=True)
+    assert np.array_equal(from_arrays((x / 16, y)).train.x, digits.train.x)
     assert np.abs(np.bincount(digits.train.y) / 4 - np.bincount(digits.test.y)).max() <= 1
 
 

@@ -119,7 +119,7 @@ def test_a_random_scenario_keeps_every_invariant(seed, tmp_path, monkeypatch):
     # Bytes: the integral of each transfer's rate is what it reports, and the tables agree.
     for transfer, drained in audit.drained.items():
         assert drained <= 1e6 + 1
-        assert transfer._arrival is None or drained == pytest.approx(1e6, abs=1)
+        assert not transfer.done or drained == pytest.approx(1e6, abs=1)
     assert (tasks.bytes_down.sum(), tasks.bytes_up.sum()) == (summary["bytes_down"], summary["bytes_up"])
     assert (tasks.bytes_down[tasks.download_end_s.notna()] == 1e6).all()
     assert (tasks.bytes_up[tasks.staleness.notna()] == 1e6).all()

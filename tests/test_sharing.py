@@ -44,11 +44,11 @@ def reference(flows, capacities):
     return ends
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_ends_and_drained_bytes_match_the_reference(seed, count):
     rng = np.random.default_rng(seed)
-    capacities = rng.choice([3e6, 1e7, 2e7, 1e8], count).tolist()
+    capacities = rng.choice([3e6, 7e6, 1e7, 1.4e7, 2e7, 1e8], count).tolist()  # sums of caps often tie with these
     flows = [
         SimpleNamespace(
             start=start,

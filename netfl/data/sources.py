@@ -1,7 +1,9 @@
 """The `[data]` table."""
 
+from importlib.metadata import distribution
 from typing import Annotated, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from netfl.data import synthetic
@@ -66,10 +68,7 @@ class Data(Settings):
                 sigma = 2.0 if self.size_sigma is None else self.size_sigma
                 return synthetic.generate(devices, alpha, beta, bool(self.iid), sigma, seed)
             if self.name == "digits":
-                from sklearn.datasets import load_digits
-
-                digits = load_digits()
-                return from_arrays((digits.images / 16, digits.target))
+                return _digits()
             if self.name:
                 return read_folder((MNIST if self.name == "mnist" else FASHION_MNIST).folder())
             raise InputError("is required, or else data.path")
@@ -79,3 +78,11 @@ class Data(Settings):
             return Disjoint(dataset, dataset.train.owner, devices)
         with blame("data.partition"):
             return (self.partition or Iid()).split(dataset, devices, Stream(seed, "partition"))
+
+
+def _digits() -> Dataset:
+    """The file behind scikit-learn's `load_digits`. Importing scikit-learn would add a second to every small run."""
+    table = np.loadtxt(
+        str(distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")), delimiter=","
+    )
+    return from_arrays((table[:, :-1].reshape(-1, 8, 8) / 16, table[:, -1]))

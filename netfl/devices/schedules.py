@@ -3,9 +3,8 @@ and a device that nobody asks about costs nothing."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import count
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -58,15 +57,16 @@ class Churn(AvailabilitySettings):
 def _around(stream: Stream, device: int, mean: int, time: int) -> tuple[int, int]:
     """The points of a Poisson process at or before a time, and after it. Each block of one mean has its own draws."""
 
-    def points(block: int) -> Iterator[int]:
-        gap, place = stream.branch(device, block), 0.0
-        for n in count():
-            if (place := place - math.log(gap.uniform(n))) >= 1:
-                return
-            yield block * mean + int(place * mean)
+    def points(block: int) -> list[int]:
+        found, place = [], 0.0
+        for word in stream.words(device, block):  # more than these in one block has a chance of 1e-14
+            if (place := place - math.log((word + 0.5) / 2**32)) >= 1:
+                break
+            found.append(block * mean + int(place * mean))
+        return found
 
     first = last = time // mean
-    near = list(points(first))
+    near = points(first)
     while not near or near[0] > time:
         near[:0] = points(first := first - 1)
     while near[-1] <= time:

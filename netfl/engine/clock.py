@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator
 from heapq import heapify, heappush
+from operator import attrgetter
 from typing import Any
 
 import simpy
@@ -42,7 +43,7 @@ class Timer(simpy.Event):
 
 
 class Clock(simpy.Environment):
-    now: int
+    now: int = property(attrgetter("_now"))  # type: ignore[assignment]  # no Python call, in the hottest read
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,6 +67,10 @@ class Clock(simpy.Environment):
         """End the run before the next event. The first reason stands."""
         self.stop_reason = self.stop_reason or reason
 
+    def quiet(self) -> bool:
+        """Nothing else is due at this instant, so the last act of an event need not go through the queue."""
+        return self.stop_reason is None and not (self._queue and self._queue[0][0] == self._now)
+
     def advance(self) -> None:
         """Run until stopped, or until nothing can happen again."""
         step, queue = self.step, self._queue
@@ -85,6 +90,15 @@ class Inbox:
         if reader := self._reader:
             self._reader = None
             reader.succeed(item)
+        else:
+            self._items.append(item)
+
+    def deliver(self, item: object) -> None:
+        """`put` as the last act of an event. The reader would be next in any case, so it is resumed here."""
+        if reader := self._reader:
+            self._reader, reader._ok, reader._value = None, True, item
+            for resume in reader.callbacks:
+                resume(reader)
         else:
             self._items.append(item)
 

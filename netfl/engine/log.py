@@ -1,7 +1,7 @@
 """The record of every task, packed as numbers so that millions fit."""
 
-from array import array
 from enum import IntEnum
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,19 @@ class TaskLog:
         *("steps", "staleness", "outcome", "weight", "bytes_down", "bytes_up", "energy_j"),
     )
 
+    _ROW = Struct(f"{len(COLUMNS)}d")
+
     def __init__(self) -> None:
-        self._cells = array("d")
-        self.add = self._cells.extend  # one row, in the order of COLUMNS; times in nanoseconds, NaN if not reached
+        self._rows = bytearray()
+
+    def add(self, *row: float) -> None:
+        """In the order of COLUMNS, with times in nanoseconds, and -1 for what was not reached."""
+        self._rows += self._ROW.pack(*row)
 
     def columns(self) -> dict[str, NDArray[Any]]:
-        """In the order in which the tasks started, with times in seconds."""
-        columns = dict(zip(self.COLUMNS, np.frombuffer(self._cells).reshape(-1, len(self.COLUMNS)).T, strict=True))
+        """In the order in which the tasks started, with times in seconds, and NaN for what was not reached."""
+        cells = np.frombuffer(self._rows).reshape(-1, len(self.COLUMNS))
+        cells[cells == -1] = np.nan
+        columns = dict(zip(self.COLUMNS, cells.T, strict=True))
         order = np.lexsort((columns["device"], columns["start_s"]))
-        return {name: cells[order] / 1e9 if name.endswith("_s") else cells[order] for name, cells in columns.items()}
+        return {name: values[order] / 1e9 if name.endswith("_s") else values[order] for name, values in columns.items()}

@@ -4,12 +4,14 @@ That is what pairs variants: device 7's third task is as slow in one as in the o
 """
 
 from hashlib import blake2b
+from struct import Struct
 from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 _MASK = 2**64 - 1
+_WORDS = Struct("<16I")
 
 
 class Stream:
@@ -33,6 +35,10 @@ class Stream:
     def uniform(self, *counters: Any) -> Any:
         """Strictly between 0 and 1. An array of counters gives the same draws as one call for each."""
         return ((self.bits(*counters) >> 12) + 0.5) * 2.0**-52
+
+    def words(self, first: int, second: int) -> tuple[int, ...]:
+        """Sixteen numbers of 32 bits, for the price of about one `uniform`."""
+        return _WORDS.unpack(blake2b(b"%d/%d/%d" % (self._key, first, second)).digest())
 
     def branch(self, *counters: int) -> "Stream":
         """The stream of the draws whose counters start with these."""

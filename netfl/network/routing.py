@@ -54,8 +54,9 @@ class Network:
             access = Playback(*playing)
         else:
             access = exact_rate((fleet.uplink if up else fleet.downlink).item(device))
-        route = (layout.hub.item(device), layout.node.item(device), up, 0)
-        return self._start(route, size, access, ticks(fleet.latency.item(device)), device, arrive)
+        key = (layout.hub.item(device), layout.node.item(device), up, 0)
+        latency = fleet.latency.item(device)
+        return self._start(key, size, access, ticks(latency) if latency else 0, device, arrive)
 
     def relay(self, edge: int, up: bool, size: int, arrive: Action) -> Transfer:
         """Between an edge server and the cloud."""

@@ -22,19 +22,20 @@ UNLIMITED: Final = 10**60
 
 def exact_rate(bit_per_s: float) -> int:
     """To the nearest millibit per second, which removes the binary error of a rate such as 20.8 kbit/s."""
-    return UNLIMITED if bit_per_s == math.inf else (round(bit_per_s * 1e3) or 1) * 10**6
+    return UNLIMITED if bit_per_s == math.inf else (int(bit_per_s * 1e3 + 0.5) or 1) * 10**6
 
 
 class Flow:
     """What a path knows of a transfer."""
 
+    __slots__ = ("by_cap", "by_end", "cap", "left", "path", "since", "timer")
     path: "Path"
     cap: int
     left: int  # while capped: what was left to drain, and when
     since: int
-    timer: Timer | None = None
+    timer: Timer | None
     by_cap: Entry
-    by_end: Entry | None = None  # set while it drains at the level
+    by_end: Entry | None  # set while it drains at the level
 
     def drained(self, _: object = None) -> None:
         raise NotImplementedError
@@ -58,51 +59,54 @@ class Path:
         for link in links:
             link.crossings += 1
         self.level = UNLIMITED
-        self.capped_rate = 0
+        self.capped_rate = self._flows = 0
         self.capped, self.levelled, self._ends = Heap(), Heap(), Heap()  # by falling cap, rising cap, and end
         self._served = self._since = 0  # what a flow that had always been at the level would have drained, and when
         self._timer: Timer | None = None
         self._due = 0
 
     def remaining(self, flow: Flow) -> int:
-        now = self._clock.now
         if flow.by_end:
-            return max(0, flow.by_end[0] - self._served - self.level * (now - self._since))
-        return max(0, flow.left - flow.cap * (now - flow.since))
+            left = flow.by_end[0] - self._served - self.level * (self._clock.now - self._since)
+        else:
+            left = flow.left - flow.cap * (self._clock.now - flow.since)
+        return left if left > 0 else 0
 
     def join(self, flow: Flow, left: int) -> None:
-        if not (self.capped.size or self.levelled.size):
+        if not self._flows:
             for link in self.links:
                 link.paths[self] = None
+        self._flows += 1
         flow.path = self
-        self._advance()
+        self.advance()
         self._place(flow, left, flow.cap < self.level)
         self._sharing.changed(self, flow.cap)
 
     def leave(self, flow: Flow) -> None:
-        self._advance()
+        self.advance()
         self._remove(flow)
-        if not (self.capped.size or self.levelled.size):
+        self._flows -= 1
+        if not self._flows:
             self.set_level(UNLIMITED)
             for link in self.links:
                 del link.paths[self]
         self._sharing.changed(self, -flow.cap)
 
-    def switch(self, flow: Flow) -> None:
-        self._advance()
-        left, was_levelled = self.remaining(flow), flow.by_end is not None
-        self._remove(flow)
-        self._place(flow, left, was_levelled)
-
-    def _advance(self) -> None:
+    def advance(self) -> None:
+        """Bring the counter up to now. This must come before any change of level or sides."""
         now = self._clock.now
         if self.levelled.size:
             self._served += self.level * (now - self._since)
         self._since = now
 
+    def switch(self, flow: Flow) -> None:
+        left, was_levelled = self.remaining(flow), flow.by_end is not None
+        self._remove(flow)
+        self._place(flow, left, was_levelled)
+
     def _place(self, flow: Flow, left: int, capped: bool) -> None:
         if capped:
-            flow.left, flow.since = left, self._since
+            flow.left, flow.since, flow.by_end = left, self._since, None
             flow.by_cap = self.capped.push(-flow.cap, flow)
             flow.timer = Timer(self._clock, left // flow.cap, Phase.DRAIN, flow.drained) if flow.cap else None
             self.capped_rate += flow.cap
@@ -114,7 +118,6 @@ class Path:
         if flow.by_end:
             self.levelled.remove(flow.by_cap)
             self._ends.remove(flow.by_end)
-            flow.by_end = None
         else:
             self.capped.remove(flow.by_cap)
             self.capped_rate -= flow.cap
@@ -123,23 +126,25 @@ class Path:
 
     def set_level(self, level: int) -> None:
         """A timer that is too early is kept, and looks again when it fires."""
-        self._advance()
         self.level, timer = level, self._timer
         if level and self.levelled.size:
-            delay = max(0, self._ends.entries[0][0] - self._served) // level
-            if timer and self._due <= self._since + delay:
+            delay = (self._ends.entries[0][0] - self._served) // level
+            due = self._since + delay if delay > 0 else self._since
+            if timer and self._due <= due:
                 return
-            self._due, self._timer = self._since + delay, Timer(self._clock, delay, Phase.DRAIN, self._wake)
+            self._due, self._timer = due, Timer(self._clock, due - self._since, Phase.DRAIN, self._wake)
         else:
             self._timer = None
         if timer:
             timer.cancel()
 
     def _wake(self, _: object) -> None:
-        self._timer = None
-        while self.levelled.size and self.remaining(first := self._ends.entries[0][2]) < self.level:
-            first.drained()
-        self.set_level(self.level)
+        self._timer, ends = None, self._ends.entries
+        self.advance()
+        while ends and ends[0][0] - self._served < self.level:
+            ends[0][2].drained()
+        if not self._timer:
+            self.set_level(self.level)
 
 
 class Sharing:
@@ -170,6 +175,7 @@ class Sharing:
             for path in link.paths:
                 if path not in rising:
                     rising.add(path)
+                    path.advance()
                     for other in path.links:
                         if other not in room and other.demand > other.capacity:
                             room[other] = other.capacity
@@ -218,7 +224,7 @@ def _fill(paths: Sequence[Path], capacity: int) -> int:
                     low = path.levelled.entries[0]
         if high and -high[0] * count > room:
             high[2].path.switch(high[2])
-        elif low and low[0] * count < room:
+        elif low and low[0] * count <= room:  # so a level exists only where demand exceeds capacity
             low[2].path.switch(low[2])
         else:
             return room // count if count else UNLIMITED

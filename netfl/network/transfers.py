@@ -48,6 +48,8 @@ class Unshared:
 class Shared(Flow):
     """It drains at its fair share of its route, which may change under it."""
 
+    __slots__ = ("_access", "_arrival", "_arrive", "_clock", "_latency", "_rank", "_size", "_window", "done", "route")
+
     def __init__(
         self, clock: Clock, size: int, access: Access, latency: int, rank: int, arrive: Action, route: "Route"
     ) -> None:
@@ -55,6 +57,7 @@ class Shared(Flow):
         self._rank, self._arrive, self.route = rank, arrive, route
         self._window: Timer | None = None
         self._arrival: Timer | None = None
+        self.done = False  # all its bits have drained
         route.transfers[self] = None
         self._join(size * BYTE, may_finish=True)
 
@@ -85,15 +88,20 @@ class Shared(Flow):
         self._join(left, may_finish=not held_back)
 
     def drained(self, _: object = None) -> None:
-        self.cancel()
-        self._arrival = Timer(self._clock, self._latency + self.route.latency, self._rank, self._arrive)
+        self._leave()
+        del self.route.transfers[self]
+        self.done = True
+        if (latency := self._latency + self.route.latency) or not self._clock.quiet():
+            self._arrival = Timer(self._clock, latency, self._rank, self._arrive)
+        else:
+            self._arrive(None)
 
     def drained_bytes(self) -> int:
-        return self._size if self._arrival else self._size - -(-self.path.remaining(self) // BYTE)
+        return self._size if self.done else self._size - -(-self.path.remaining(self) // BYTE)
 
     def cancel(self) -> None:
         if self._arrival:
             self._arrival.cancel()
-        else:
+        elif not self.done:
             self._leave()
             del self.route.transfers[self]

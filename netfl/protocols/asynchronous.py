@@ -60,7 +60,10 @@ class Places:
     def release(self, device: int) -> None:
         self._idle.append(device)
         self._free += 1
-        self._filling = self._filling or Timer(self._clock, 0, Phase.START, self._fill)
+        if self._clock.quiet():
+            self._fill(None)
+        elif not self._filling:
+            self._filling = Timer(self._clock, 0, Phase.START, self._fill)
 
     def _fill(self, _: object) -> None:
         self._filling, idle, asleep, availability = None, self._idle, self._asleep, self._server.world.availability

@@ -42,7 +42,7 @@ class Task:
             None if leaves == NEVER else Timer(world.clock, leaves - now, Phase.DEPART + device, self._lose)
         )
         self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
-        self._transfer: Transfer | None = world.network.send(
+        self.transfer: Transfer | None = world.network.send(
             device, False, world.workload.message_bytes, self._downloaded
         )
 
@@ -69,22 +69,19 @@ class Task:
             self.meter.next_phase()
         if self.result is None:
             self.order_training()
-        self._transfer = world.network.send(self.device, True, world.workload.message_bytes, self._uploaded)
+        self.transfer = world.network.send(self.device, True, world.workload.message_bytes, self._uploaded)
 
     def _uploaded(self, _: object) -> None:
         self._count(self._world.workload.message_bytes)
         self._end()
         self.arrived, self.staleness = True, self._server.round - self.round
-        self._server.inbox.put(self)
+        self._server.inbox.deliver(self)
 
     def _count(self, size: int) -> None:
         up = self.compute_end is not None
-        self._transfer = None
+        self.transfer = None
         self._bytes[up] = size
         self._world.bytes[up] += size
-
-    def bytes_in_flight(self, up: bool) -> int:
-        return self._transfer.drained_bytes() if self._transfer and up == (self.compute_end is not None) else 0
 
     def _end(self) -> None:
         self.end = self._world.clock.now
@@ -132,7 +129,7 @@ class Task:
 
     def _abort(self, outcome: Outcome) -> None:
         self._stop_computing()
-        if transfer := self._transfer:
+        if transfer := self.transfer:
             self._count(transfer.drained_bytes())
             transfer.cancel()
         self._end()
@@ -143,18 +140,16 @@ class Task:
         self.base = self.result = None
         self._world.close(self, outcome)
         self._world.log.add(
-            (
-                self.device,
-                self.round,
-                self.start,
-                nan if self.download_end is None else self.download_end,
-                nan if self.compute_end is None else self.compute_end,
-                self.end or 0,
-                self.steps,
-                self.staleness if self.arrived else nan,
-                outcome,
-                weight,
-                *self._bytes,
-                self.meter.joules() if self.meter else nan,
-            )
+            self.device,
+            self.round,
+            self.start,
+            -1 if self.download_end is None else self.download_end,
+            -1 if self.compute_end is None else self.compute_end,
+            self.end or 0,
+            self.steps,
+            self.staleness if self.arrived else -1,
+            outcome,
+            weight,
+            *self._bytes,
+            self.meter.joules() if self.meter else nan,
         )

@@ -120,7 +120,11 @@ class World:
 
     def _measure(self) -> tuple[Score, Status]:
         self._flush()
-        down, up = (self.bytes[up] + sum(task.bytes_in_flight(up) for task in self._unsettled) for up in (False, True))
+        sizes = self.bytes.copy()
+        for task in self._unsettled:
+            if task.transfer:
+                sizes[task.compute_end is not None] += task.transfer.drained_bytes()
+        down, up = sizes
         joules = self.energy.spent
         if self.energy.metered:
             joules += sum(task.meter.joules() for task in self._unsettled if task.meter and task.end is None)
