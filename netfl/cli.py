@@ -1,5 +1,6 @@
 """The `netfl` command. Slow imports wait inside the commands, so that `--help` is instant."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,9 +37,12 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _read(scenario: Path, assignments: list[str] | None) -> "Study":
+    gc.disable()
     from netfl.scenario.overrides import read_assignment
     from netfl.scenario.reading import read_study
 
+    gc.freeze()  # the collector would search torch's objects during the imports, the run and the exit: 0.7 s in all
+    gc.enable()
     with blame(scenario):
         overrides = dict(map(read_assignment, assignments or ()))
     return read_study(scenario, overrides)

@@ -31,7 +31,7 @@ def file(tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        "name,step_time,uplink\nold,1250 ms,0.5 Mbit/s\nnew,40 ms,20 Mbit/s\n",
+        "#,step_time,uplink\n#1,1250 ms,0.5 Mbit/s\n# a comment\n#2,40 ms,20 Mbit/s\n",
         "\ufeffID;Step Time (ms);UPLINK [Mbit/s];\r\n1;1.250;0,5;\r\n;;;\r\n2;40;20;\r\n",
         'Uplink survey, May\n\nstep_time_ms,uplink_mbps,notes\n"1,250",0.5,"slow, old"\n40,20,\n',
         "step-time in s\tuplink_bit_per_s\tlatency (ms)\n1.25\t5E+05\t\n.04\t20 000 000\t\n",

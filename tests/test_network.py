@@ -222,6 +222,7 @@ def test_traces_as_people_save_them(trace, text):
         ("5\n3\n", "line 2: time runs backwards"),
         ("0 1\n1 -1\n", "line 2: must be between"),
         ("0 1\n1 nan\n", "line 2"),
+        ("#N/A,1\n1,1\n2,1\n", "line 1"),
         ("0 1\n1\n", "line 2 has 1 values"),
         ("0.5\n1.5\n", "whole milliseconds"),
     ],

@@ -82,8 +82,11 @@ def read_trace(path: Path, scale: float = 1.0) -> Trace:
     first = next((i for i, (_, cells) in enumerate(sheet.rows) if all(map(is_number, filter(None, cells)))), None)
     if first is None:
         raise InputError("holds no trace: expected a millisecond on each line (Mahimahi), or seconds and Mbit/s")
-    rows = [(line, list(filter(None, cells))) for line, cells in sheet.rows[first:]]
-    width = len(rows[0][1])
+    filled = [(line, list(filter(None, cells))) for line, cells in sheet.rows]
+    width = len(filled[first][1])
+    while first and len(above := filled[first - 1][1]) == width and any(map(is_number, above)):
+        first -= 1  # a damaged row, not a title
+    rows = filled[first:]
     for line, cells in rows:
         if len(cells) != width or width > 2:
             raise InputError(

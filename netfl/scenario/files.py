@@ -1,6 +1,7 @@
 """The files that a scenario names. Each is read once for a whole study."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,17 +27,23 @@ class Files:
         return self._read[key]
 
 
-def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
+@contextmanager
+def _reading(path: Path, most: int) -> Iterator[None]:
     try:
         if path.stat().st_size > most:
             raise InputError(f"is larger than the limit of {most // 2**20} MiB")
-        return path.read_bytes()
+        yield
     except OSError as error:
         raise InputError(error.strerror or str(error)) from None
+    except UnicodeDecodeError:
+        raise InputError("is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
+    with _reading(path, most):
+        return path.read_bytes()
 
 
 def read_text(path: Path, most: int = MOST_BYTES) -> str:
-    try:
-        return read_bytes(path, most).decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError("is not UTF-8 text; save it as UTF-8") from None
+    with _reading(path, most):
+        return path.read_text("utf-8-sig")

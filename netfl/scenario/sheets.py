@@ -5,6 +5,7 @@ import io
 import math
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -27,20 +28,20 @@ _SURELY_DECIMAL = {
 class Sheet:
     def __init__(self, path: Path, spaces: bool = False) -> None:
         """With `spaces`, white space separates the cells of a file that has no other separator."""
-        text = read_text(path)
-        sample = list(islice(filter(str.strip, io.StringIO(text, None)), 100))
+        text = unicodedata.normalize("NFKC", read_text(path))
+        sample = list(islice(filter(str.strip, io.StringIO(text)), 100))
         self._separator = next(
             (mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) >= len(sample)), ""
         )
-        lines = io.StringIO(text, None)
+        lines = io.StringIO(text)
         rows: Iterable[Row]
-        if spaces and self._separator in ("", "\t"):
-            rows = enumerate((re.split(r"[ \t]+", line.replace('"', "").strip()) for line in lines), 1)
+        if spaces and not self._separator:
+            rows = enumerate((line.replace('"', "").split() for line in lines), 1)
         else:
             reader = csv.reader(lines, delimiter=self._separator or ",", skipinitialspace=True, strict=True)
             rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
         try:
-            self.rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
+            self.rows = [(line, cells) for line, cells in rows if not _blank_or_comment(cells, spaces)]
         except csv.Error as error:
             raise InputError(f"line {reader.line_num}: {error}") from None
         self._decimal = ""
@@ -84,6 +85,12 @@ class Sheet:
         if grouping in number and not re.match(rf"\d{{1,3}}([{grouping}]\d{{3}})+(?![\d{grouping}])", number):
             raise InputError(f"{reprlib.repr(text)} is not a number")
         return f"{number.replace(grouping, '').replace(',', '.')} {match[2] or unit}".strip()
+
+
+def _blank_or_comment(cells: list[str], spaces: bool) -> bool:
+    """A lone "#" may head a table's column of row numbers, and "#N/A" is a value gone wrong."""
+    filled = list(filter(None, cells))
+    return not filled or (" ".join(filled).startswith("# ") and (spaces or len(filled) == 1))
 
 
 def cell(cells: list[str], index: int) -> str:
