@@ -1,5 +1,6 @@
 """Timing the `netfl` command, and holding figures against their targets."""
 
+import argparse
 import math
 import os
 import subprocess
@@ -25,6 +26,13 @@ def run(*arguments, settings=()):
     if status:
         sys.exit(said)
     return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)  # Linux counts in KiB
+
+
+def peer_options(about):
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peers", type=Path)
+    parser.add_argument("--peer-python", default=sys.executable)
+    return parser
 
 
 class Targets:

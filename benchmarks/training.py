@@ -6,7 +6,6 @@ DIR holds the drivers `pfl.py` and `plain.py`. Each takes `WORKLOAD 1|2` (proces
 `round_s`. Without them only netfl is timed. The exit status is 1 if a target is missed.
 """
 
-import argparse
 import csv
 import json
 import statistics
@@ -15,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from command import Targets, run
+from command import Targets, peer_options, run
 
 HERE = Path(__file__).parent
 # name: overrides of fedavg.toml, clients a round, rounds timed
@@ -53,9 +52,7 @@ def peer_time(python, driver, workload):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--peers", type=Path)
-    parser.add_argument("--peer-python", default=sys.executable)
+    parser = peer_options(__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     targets, ratios = Targets(), []

@@ -25,6 +25,9 @@ ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A scenar
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key in every run. May be repeated.")
 ]
+OutFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A new or empty folder. Default: results/<name>/<timestamp>.")
+]
 
 
 @contextmanager
@@ -52,9 +55,7 @@ def _read(scenario: Path, assignments: list[str] | None) -> "Study":
 def simulate(
     scenario: ScenarioFile,
     assignments: Assignments = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new or empty folder. Default: results/<scenario>/<timestamp>.")
-    ] = None,
+    out: OutFolder = None,
     timing_only: Annotated[bool, typer.Option("--timing-only", help="Run the clock without training.")] = False,
 ) -> None:
     """Run a scenario and write its results."""
@@ -89,6 +90,31 @@ def check(scenario: ScenarioFile, assignments: Assignments = None) -> None:
         s = variant.scenario
         typer.echo(f"{variant.label}: {s.algorithm.kind} under {s.protocol.kind} on {s.size:,} devices")
     typer.echo(f"{scenario} is valid. Runs: {len(study.variants) * len(study.seeds)} (seeds: {len(study.seeds)}).")
+
+
+@app.command()
+def channel(
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="code, bits, length, decoder, fill or protection. May be repeated."
+        ),
+    ] = None,
+    out: OutFolder = None,
+) -> None:
+    """Print and plot a code's bit losses and error against the erasure rate."""
+    from netfl.results import channel_chart
+    from netfl.results.files import claim_folder
+    from netfl.scenario.overrides import read_assignment
+
+    with _plain_errors():
+        settings = channel_chart.read_settings(dict(map(read_assignment, assignments or ())))
+        folder = claim_folder(out, "channel")
+        table, title = channel_chart.measure(settings), channel_chart.title(settings)
+        table.to_csv(folder / "channel.csv", index=False)
+        channel_chart.plot(table, title, folder)
+        (folder / "runs").rmdir()
+    typer.echo(f"{title}\n{table.to_string(index=False, float_format='{:.3g}'.format)}\nResults are in {folder}")
 
 
 @app.command("list")

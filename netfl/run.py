@@ -7,6 +7,7 @@ import networkx as nx
 import numpy as np
 from torch import nn
 
+from netfl.channel.hop import Payload
 from netfl.data.dataset import Dataset
 from netfl.devices.compute import Workload, seconds_for
 from netfl.devices.fleet import Fleet
@@ -20,6 +21,7 @@ from netfl.scenario.files import Files
 from netfl.scenario.schema import Scenario
 from netfl.training.learner import TorchLearner
 from netfl.training.net import Net, seeded
+from netfl.wiring import wire
 
 UserModel = nn.Module | Callable[[], nn.Module]
 BYTES_PER_VALUE = 4
@@ -74,6 +76,11 @@ class Run:
             flop,
             round(scenario.model.payload or BYTES_PER_VALUE * sum(map(len, self.net.initial))),
         )
+        size, (values, buffers) = self.workload.message_bytes, map(len, self.net.initial)
+        if scenario.model.payload:
+            values, buffers = -(-size // BYTES_PER_VALUE), 0
+        payload = Payload(values, len(self.net.sizes), 8 * BYTES_PER_VALUE * buffers)
+        self.channels, self.schedules = wire(scenario, self.fleet, self.layout, payload, size)
 
     def execute(self, progress: Callable[[float], None] = lambda _: None) -> Record:
         s = self.scenario
@@ -83,7 +90,7 @@ class Run:
             learner = TorchLearner(
                 self.net, self.split, self.workload.batch, s.training, s.algorithm, per_client, self.seed
             )
-        world = World(self.fleet, self.workload, self.layout, learner, s.stop, s.evaluation, progress)
+        world = World(self.fleet, self.workload, self.layout, self.channels, learner, s.stop, s.evaluation, progress)
         world.clock.process(s.protocol.run(world, s.algorithm))
         world.run()
-        return make_record(s, world)
+        return make_record(s, world, self.schedules)

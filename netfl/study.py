@@ -15,6 +15,7 @@ import torch
 from netfl.data.dataset import Dataset, from_arrays
 from netfl.errors import InputError, blame
 from netfl.results.files import Results, claim_folder, folder_names, load_results, write_run, write_summary
+from netfl.results.record import GENIE
 from netfl.run import Inputs, Run, UserModel
 from netfl.scenario.reading import Study, read_study
 from netfl.scenario.schema import Scenario
@@ -26,7 +27,7 @@ SUMMARY_PERIOD_S = 5
 KEPT = {
     "model": {"payload"},
     "data": {"partition", "speed_correlation"},
-    "network": {"server_bandwidth", "default_link", "server", "failures"},
+    "network": {"server_bandwidth", "default_link", "server", "failures", "channels"},
 }
 
 
@@ -110,8 +111,9 @@ def run_study(
                 rows.append(
                     {"variant": variant.name, **swept, **variant.point, "seed": seed, **record.summary, "folder": run}
                 )
-                summaries.setdefault(variant.label, []).append(record.summary)
-                curves.setdefault(variant.label, []).append(record.metrics)
+                label = variant.label + " (genie bound)" * (GENIE in record.summary["note"])
+                summaries.setdefault(label, []).append(record.summary)
+                curves.setdefault(label, []).append(record.metrics)
                 if time.monotonic() - saved > SUMMARY_PERIOD_S:  # a killed study keeps its finished runs
                     write_summary(folder, pd.DataFrame(rows))
                     saved = time.monotonic()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -101,3 +102,12 @@ def test_python_in_the_manual_runs(page, tmp_path, monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(code, names)
     assert names["results"].summary.accuracy.min() > 0.5
+
+
+def test_the_channel_command_prints_and_plots(tmp_path):
+    done = run("channel", "--set", "decoder=genie", "--out", tmp_path)
+    assert "a bound, not realisable" in done.stdout
+    table = pd.read_csv(tmp_path / "channel.csv").set_index("erasure")
+    assert table.bit_1[0.9] == pytest.approx(0.9**32, abs=0.003)  # the best channel is lost only if every symbol is
+    assert {path.name for path in tmp_path.iterdir()} == {"channel.csv", "channel.png", "channel.pdf"}
+    assert run("channel", "--set", "length=48").exit_code == 2

@@ -9,8 +9,8 @@ from conftest import scenario
 from pandas.testing import assert_frame_equal
 
 from netfl.engine.clock import Clock
+from netfl.network.paths import BYTE, exact_rate
 from netfl.network.routing import Network
-from netfl.network.sharing import BYTE, exact_rate
 from netfl.run import Inputs, Run
 from netfl.scenario.reading import read_study
 

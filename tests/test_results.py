@@ -61,7 +61,15 @@ def test_a_diverged_run_keeps_its_curve_and_the_others_go_on(simulate):
 
 def test_a_missed_target_is_never_left_out_of_a_mean():
     def row(time):
-        usual = {"accuracy": 0.9, "wasted_share": 0, "updates": 1, "time_s": 9, "note": "", "stop_reason": "time"}
+        usual = {
+            "accuracy": 0.9,
+            "wasted_share": 0,
+            "update_nmse": 0,
+            "updates": 1,
+            "time_s": 9,
+            "note": "",
+            "stop_reason": "time",
+        }
         return usual | {"target_accuracy": 0.9, "time_to_target_s": time}
 
     console = Console(width=200, record=True)

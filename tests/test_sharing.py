@@ -8,7 +8,8 @@ import pytest
 
 from netfl.engine.clock import Clock, Phase, Timer
 from netfl.engine.time import SECOND
-from netfl.network.sharing import Link, Path, Sharing, exact_rate
+from netfl.network.paths import Link, Path, exact_rate
+from netfl.network.sharing import Sharing
 from netfl.network.transfers import Shared
 
 
@@ -69,7 +70,7 @@ def test_ends_and_drained_bytes_match_the_reference(seed, count):
 
         yield Timer(clock, flow.start * SECOND, Phase.START)
         route = SimpleNamespace(path=paths[flow.links], latency=0, transfers={})
-        transfer = Shared(clock, flow.size, exact_rate(flow.cap), 0, Phase.ARRIVE + i, arrive, route)
+        transfer = Shared(clock, flow.size, exact_rate(flow.cap), 0, Phase.ARRIVE + i, arrive, route, None)
         yield Timer(clock, (flow.cut - flow.start) * SECOND, Phase.DEADLINE)
         if i not in ends:
             ends[i] = (clock.now, transfer.drained_bytes())

@@ -28,6 +28,14 @@ class Fleet:
         self.size = len(self.group)
         self._traces: dict[tuple[int, str], list[Trace]] = {}
         self._offsets = Stream(seed, "trace offset")
+        self.cell_erasures: dict[int, Floats] = {}  # by group, where there is fading
+        self.has_cells = any(group.cell for group in self.groups)
+        for number, (group, devices) in enumerate(zip(self.groups, self.slices, strict=True)):
+            if group.cell:
+                places = Stream(seed, "place").uniform(np.arange(devices.start, devices.stop, dtype=np.uint64))
+                rates, erasures = group.cell.links(places)
+                self.quantities[number] |= {"uplink": rates, "downlink": rates}
+                self.cell_erasures |= {number: erasures} if group.cell.fading != "none" else {}
         scale = np.array([group.compute_scale for group in self.groups])[self.group]
         step_time, sample_time, flops = (self._draw(key, math.nan) for key in SPEEDS)
         self.step_time, self.sample_time, self.flops = step_time * scale, sample_time * scale, flops / scale
@@ -69,6 +77,11 @@ class Fleet:
             return None
         trace, offset = traces[(device - self.slices[number].start) % len(traces)], self.quantities[number][key].offset
         return trace, int(self._offsets.uniform(device) * trace.period) if offset is None else ticks(offset)
+
+    def cell(self, device: int) -> int:
+        """Numbered from 1; 0 is none."""
+        number = self.group.item(device)
+        return number + 1 if self.groups[number].cell else 0
 
     def columns(self) -> dict[str, Floats]:
         return {

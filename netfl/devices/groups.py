@@ -10,6 +10,7 @@ from netfl.devices.presets import PRESETS
 from netfl.devices.schedules import AVAILABILITIES, AvailabilitySettings
 from netfl.devices.tables import COLUMNS, SPEEDS, read_table
 from netfl.errors import InputError, hint, under
+from netfl.network.cell import Cell
 from netfl.network.traces import Traced
 from netfl.scenario.distributions import PerDevice, Spread
 from netfl.scenario.files import Files
@@ -57,6 +58,10 @@ class DeviceGroup(Settings):
     """One way, on the device's link."""
     at: OneOrMore[Node] | None = None
     """The network node that its link joins, or a list. Default: in turn, the nodes that can reach the server."""
+    cell: Cell | None = None
+    """See below."""
+    channel: dict[str, Any] | bool = True
+    """A table overrides keys of `[channel]` for this group; `false` gives it no channel."""
     table: str | None = None
     """A CSV file with a row for each device."""
     ignore_columns: list[str] | None = None
@@ -111,6 +116,10 @@ class DeviceGroup(Settings):
         count = self.count if "count" in self.model_fields_set else rows
         if not known.keys() & SPEEDS:
             raise InputError("needs a speed: step_time, sample_time or flops")
+        if self.cell and known.keys() & {"uplink", "downlink"}:
+            raise InputError("gives the devices their uplink and downlink, so they cannot have others", "cell")
+        if self.cell and len(set(known.get("at", ()))) > 1:
+            raise InputError("must be one node, since the group is one cell", "at")
         if "battery" in known and not known.keys() & POWERS:
             raise InputError("has no effect without compute_power, upload_power or download_power", "battery")
         for key in (*COLUMNS, "at"):

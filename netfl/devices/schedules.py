@@ -1,7 +1,6 @@
 """When a device is online. Each schedule is a pure function of device and time, so all variants meet the same outages,
 and a device that nobody asks about costs nothing."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ from pydantic import model_validator
 
 from netfl.devices.fedscale import Sessions, read_sessions
 from netfl.engine.random import Stream
+from netfl.engine.spells import Spells
 from netfl.engine.time import NEVER, ticks
 from netfl.errors import InputError, blame
 from netfl.scenario.distributions import Floats, PerDevice, Spread, deal
@@ -41,38 +41,14 @@ class Churn(AvailabilitySettings):
     """Mean time between sessions."""
 
     def schedule(self, devices: range, seed: int, files: Files) -> Schedule:
-        # Two Poisson processes tell a device to leave and to return, and it obeys the latest. That is exactly the
-        # two-state Markov chain, but any time can be looked up without walking there from the start.
-        leave, back = Stream(seed, "leave"), Stream(seed, "return")
-        online, offline = (_dealt(getattr(self, key), devices, seed, key) for key in ("online", "offline"))
+        spells = Spells(seed, "churn")
+        means = [_dealt(getattr(self, key), devices, seed, key) for key in ("online", "offline")]
 
         def state(device: int, time: int) -> tuple[bool, int]:
-            left, leaves = _around(leave, device, ticks(online.item(device - devices.start)) or 1, time)
-            came, comes = _around(back, device, ticks(offline.item(device - devices.start)) or 1, time)
-            return (True, leaves) if came > left else (False, comes)
+            online, offline = (ticks(mean.item(device - devices.start)) or 1 for mean in means)
+            return spells.at(device, online, offline, time)
 
         return state
-
-
-def _around(stream: Stream, device: int, mean: int, time: int) -> tuple[int, int]:
-    """The points of a Poisson process at or before a time, and after it. Each block of one mean has its own draws."""
-
-    def points(block: int) -> list[int]:
-        found, place = [], 0.0
-        for word in stream.words(device, block):  # more than these in one block has a chance of 1e-14
-            if (place := place - math.log((word + 0.5) / 2**32)) >= 1:
-                break
-            found.append(block * mean + int(place * mean))
-        return found
-
-    first = last = time // mean
-    near = points(first)
-    while not near or near[0] > time:
-        near[:0] = points(first := first - 1)
-    while near[-1] <= time:
-        near += points(last := last + 1)
-    after = bisect_right(near, time)
-    return near[after - 1], near[after]
 
 
 class Daily(AvailabilitySettings):

@@ -18,7 +18,7 @@ COLUMNS = {
 }
 # Columns of numbers that say nothing about a device's speed; the later ones are results in a clients.csv.
 HARMLESS = {"", "id", "no", "index", "name", "device", "device_id", "client", "client_id", "group"}
-HARMLESS |= {"edge", "samples", "tasks", "aggregated", "weight", "accuracy", "energy_j"}
+HARMLESS |= {"edge", "erasure", "samples", "tasks", "aggregated", "weight", "accuracy", "energy_j"}
 FOOTERS = ("total", "totals", "sum", "mean", "average", "median")
 _HEADING = re.compile(rf"({'|'.join(COLUMNS).replace('_', '[ _-]?')})(?![a-z])(.*)|(at)()|(flop)(_per_s)", re.I | re.S)
 

@@ -24,6 +24,16 @@ class Update(Protocol):
     result: Handle  # its difference from that model
 
 
+class Parcel(Protocol):
+    """A message that has arrived, and what was done to it on the way."""
+
+    key: tuple[int, int, bool]  # sender, its task's number, and whether it went up
+    compression: Any
+
+    @property
+    def codings(self) -> list[Any]: ...
+
+
 class Rule(Protocol):
     """The part of an algorithm that needs no tensor."""
 
@@ -49,6 +59,13 @@ class Learner:
 
     def average(self, models: Sequence[Handle], weights: Sequence[float]) -> Handle:
         return None
+
+    def carry(self, sent: Handle, parcel: Parcel, bases: tuple[Handle, Handle] | None = None) -> Handle:
+        """What the receiver gets. With `bases`, the difference from the first travels, and is added to the second."""
+        return None
+
+    def settle(self, parcel: Parcel, accepted: bool, start: float) -> None:
+        """The fate of the task that the parcel belonged to, which started at this time."""
 
     def flush(self, model: Handle, spare: Iterable[Handle]) -> None:
         """Run the orders behind a model now, perhaps with some spare ones."""

@@ -38,7 +38,7 @@ class Layout:
         self.is_star = topology is None
         if topology is None:
             with under("network"):
-                settings.refuse("default_link", "server", "failures", because=NO_GRAPH)
+                settings.refuse("default_link", "server", "failures", "channels", because=NO_GRAPH)
             if edges:
                 raise InputError(f"cannot be placed {NO_GRAPH}", "protocol.edges")
             topology = Topology(nx.empty_graph(["star"]), DefaultLink(), False, fleet.seed)
@@ -56,6 +56,10 @@ class Layout:
             raise InputError(f"no device is nearest to the edge at {edges[hub - 1].at}", "protocol.edges")
         with blame("network.failures"):
             self.outages = self._outages(settings)
+        with blame("network.channels"):
+            self.channels = {self._link(entry.between): entry for entry in settings.channels or ()}
+            if len(self.channels) < len(settings.channels or ()):
+                raise InputError("names a link twice")
 
     def _connected(self, name: str) -> int:
         if (node := self.topology.find(name)) not in self._reach:
@@ -66,7 +70,9 @@ class Layout:
     def _place(self, fleet: Fleet) -> np.ndarray:
         everywhere = np.array(sorted(self._reach), np.int32)
         nodes = everywhere[np.arange(fleet.size) % len(everywhere)]
-        for name, devices, given in zip(fleet.names, fleet.slices, fleet.quantities, strict=True):
+        for name, group, devices, given in zip(fleet.names, fleet.groups, fleet.slices, fleet.quantities, strict=True):
+            if group.cell:  # a base station stands at one node
+                nodes[devices] = nodes[devices.start]
             if places := given.get("at"):
                 with blame(f"devices.{name}.at"):
                     if self.is_star:
@@ -84,11 +90,14 @@ class Layout:
             best = {node: min(best[node], (cost, number)) for node, cost in self.topology.tree(hub.node).cost.items()}
         return np.array([best[node][1] if node in best else 0 for node in range(len(self.topology.ids))], np.int32)
 
+    def _link(self, between: list[str]) -> frozenset[int]:
+        a, b = map(self.topology.find, between)
+        if not self.topology.graph.has_edge(a, b):
+            raise InputError(f"there is no link between {self.topology.name(a)} and {self.topology.name(b)}")
+        return frozenset((a, b))
+
     def _outages(self, settings: NetworkSettings) -> dict[frozenset[int], list[int]]:
         spans: dict[frozenset[int], list[list[float]]] = {}
         for failure in settings.failures or ():
-            a, b = map(self.topology.find, failure.between)
-            if not self.topology.graph.has_edge(a, b):
-                raise InputError(f"there is no link between {self.topology.name(a)} and {self.topology.name(b)}")
-            spans.setdefault(frozenset((a, b)), []).extend(failure.down)
+            spans.setdefault(self._link(failure.between), []).extend(failure.down)
         return {link: boundaries(intervals) for link, intervals in spans.items()}

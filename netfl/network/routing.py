@@ -6,13 +6,17 @@ from functools import partial
 from netfl.devices.fleet import Fleet
 from netfl.engine.clock import Action, Clock, Phase, Timer
 from netfl.engine.time import NEVER, ticks
+from netfl.network.channels import Message
 from netfl.network.layout import Layout
-from netfl.network.sharing import UNLIMITED, Link, Path, Sharing, exact_rate
+from netfl.network.paths import UNLIMITED, AirLink, Link, Path, exact_rate
+from netfl.network.sharing import Sharing
 from netfl.network.topology import Tree
-from netfl.network.transfers import Access, Playback, Shared, Transfer, Unshared
+from netfl.network.transfers import Access, Playback, Shared, Transfer, Unshared, coded_rate
 
-# A link's direction: (from node, to node), or for a hub's own link (-1 - hub, whether towards the hub).
+# A link's direction: (from node, to node), or for a hub's own link (-1 - hub, whether towards the hub),
+# or for a cell (-cell, 2 + whether up).
 Hop = tuple[int, int]
+RouteKey = tuple[int, int, bool, int, int]
 
 
 class Route:
@@ -23,8 +27,9 @@ class Route:
     blocked: bool  # no link leads there now
     free: bool  # no shared link can slow it, now or later
 
-    def __init__(self, hub: int, node: int, up: bool, far_hub: int) -> None:
-        self.hub, self.node, self.up, self.far_hub = hub, node, up, far_hub
+    def __init__(self, hub: int, node: int, up: bool, far_hub: int, cell: int) -> None:
+        self.hub, self.node, self.up, self.far_hub, self.cell = hub, node, up, far_hub, cell
+        self.channels: dict[frozenset[int], float] = {}  # its links that have one, with their rates, from the node on
         self.transfers: dict[Shared, None] = {}
 
 
@@ -35,7 +40,7 @@ class Network:
         self.links: dict[Hop, Link] = {}
         self._paths: dict[tuple[Hop, ...], Path] = {(): Path(self._sharing, [Link(UNLIMITED // 2)])}
         self._nowhere = Path(self._sharing, [Link(0)])
-        self._routes: dict[tuple[int, int, bool, int], Route] = {}
+        self._routes: dict[RouteKey, Route] = {}
         self._trees: dict[int, Tree] = {}
         self._down: set[frozenset[int]] = set()
         changes: dict[int, set[frozenset[int]]] = {}
@@ -46,30 +51,39 @@ class Network:
             if time != NEVER:
                 Timer(clock, time, Phase.DEPART, partial(self._toggle, links))
 
-    def send(self, device: int, up: bool, size: int, arrive: Action) -> Transfer:
+    def send(self, device: int, up: bool, size: int, arrive: Action, message: Message | None) -> Transfer:
         """Between a device and its server."""
         fleet, layout = self._fleet, self._layout
+        rate, own = (fleet.uplink if up else fleet.downlink).item(device), message.own if message else None
         access: Access
         if fleet.has_traces and (playing := fleet.trace(device, up)):
-            access = Playback(*playing)
+            access = Playback(*playing, 8 * size, own.uses) if own else Playback(*playing)
         else:
-            access = exact_rate((fleet.uplink if up else fleet.downlink).item(device))
-        key = (layout.hub.item(device), layout.node.item(device), up, 0)
-        latency = fleet.latency.item(device)
-        return self._start(key, size, access, ticks(latency) if latency else 0, device, arrive)
+            access = coded_rate(rate, size, own.uses) if own else exact_rate(rate)
+        cell = fleet.cell(device) if fleet.has_cells else 0
+        key, latency = (layout.hub.item(device), layout.node.item(device), up, 0, cell), fleet.latency.item(device)
+        return self._start(key, size, access, ticks(latency) if latency else 0, device, arrive, message)
 
-    def relay(self, edge: int, up: bool, size: int, arrive: Action) -> Transfer:
+    def relay(self, edge: int, up: bool, size: int, arrive: Action, message: Message | None) -> Transfer:
         """Between an edge server and the cloud."""
-        route = (0, self._layout.hubs[edge].node, up, edge)
-        return self._start(route, size, UNLIMITED, 0, self._fleet.size + edge, arrive)
+        key = (0, self._layout.hubs[edge].node, up, edge, 0)
+        return self._start(key, size, UNLIMITED, 0, self._fleet.size + edge, arrive, message)
 
     def _start(
-        self, key: tuple[int, int, bool, int], size: int, access: Access, latency: int, sender: int, arrive: Action
+        self,
+        key: RouteKey,
+        size: int,
+        access: Access,
+        latency: int,
+        sender: int,
+        arrive: Action,
+        message: Message | None,
     ) -> Transfer:
         route = self._routes.get(key) or self._routes.setdefault(key, self._routed(Route(*key)))
         if route.free:
-            return Unshared(self._clock, size, access, latency + route.latency, Phase.ARRIVE + sender, arrive)
-        return Shared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive, route)
+            latency += route.latency + (message.finish({}) if message else 0)
+            return Unshared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive)
+        return Shared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive, route, message)
 
     def _routed(self, route: Route) -> Route:
         topology, hubs = self._layout.topology, self._layout.hubs
@@ -89,10 +103,17 @@ class Network:
         # With one hub, all that crosses a link also crosses those nearer the hub, so only a narrower link can matter.
         narrowest, shared = math.inf, []
         for hop, bandwidth in reversed(hops):
-            if bandwidth < narrowest:
+            if (ends := frozenset(hop)) in self._layout.channels:
+                shared.append(hop)
+                self.links.setdefault(hop, AirLink(ends, bandwidth))
+            elif bandwidth < narrowest:
                 shared.append(hop)
                 self.links.setdefault(hop, Link(exact_rate(bandwidth)))
                 narrowest = bandwidth if len(hubs) == 1 else math.inf
+        route.channels = {frozenset(hop): rate for hop, rate in hops if frozenset(hop) in self._layout.channels}
+        if route.cell:
+            shared.append(hop := (-route.cell, 2 + route.up))
+            self.links.setdefault(hop, AirLink())
         if (key := tuple(shared)) not in self._paths:
             self._paths[key] = Path(self._sharing, [self.links[hop] for hop in key])
         route.path, route.free = self._paths[key], not (shared or self._layout.outages)

@@ -1,7 +1,7 @@
 """The `[network]` table."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -43,6 +43,15 @@ class Failure(Settings):
     """Half-open spans, such as `[["10 s", "20 s"], ["1 h", "inf"]]`."""
 
 
+class LinkChannel(Settings):
+    """One entry of the list. Each relay decodes and forwards."""
+
+    between: Ends
+    """The link's two nodes."""
+    channel: dict[str, Any]
+    """Overrides the keys of `[channel]`."""
+
+
 class NetworkSettings(Settings):
     """The physical network. Without `links`, `graph` or `file` it is a star: all devices join the server's node."""
 
@@ -62,3 +71,5 @@ class NetworkSettings(Settings):
     """The id or label of the node that the server joins. Default: the one with the least latency to all others."""
     failures: list[Failure] | None = None
     """Links that fail and recover."""
+    channels: list[LinkChannel] | None = None
+    """Links of the graph that are erasure channels."""

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from netfl.engine.time import SECOND, ticks
 from netfl.errors import InputError, blame
-from netfl.network.sharing import exact_rate
+from netfl.network.paths import exact_rate
 from netfl.scenario.files import Files
 from netfl.scenario.settings import OneOrMore, Settings
 from netfl.scenario.sheets import Row, Sheet, cell, is_number, unit_of
@@ -44,7 +44,7 @@ class Traced(Settings):
 
 
 class Trace:
-    """A rate that is constant between breakpoints, and repeats. In the integer units of `sharing`."""
+    """A rate that is constant between breakpoints, and repeats. In the integer units of `paths`."""
 
     def __init__(self, times: Sequence[int], bit_per_s: Sequence[float]) -> None:
         self._times = [time - times[0] for time in times]

@@ -1,9 +1,11 @@
 """A message on its way: it drains, then arrives after its route's latency."""
 
+import math
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from netfl.engine.clock import Action, Clock, Phase, Timer
-from netfl.network.sharing import BYTE, Flow
+from netfl.network.channels import Message
+from netfl.network.paths import BYTE, AirLink, Flow, exact_rate
 from netfl.network.traces import Trace
 
 if TYPE_CHECKING:
@@ -11,13 +13,26 @@ if TYPE_CHECKING:
 
 
 class Playback(NamedTuple):
-    """A trace as one device meets it."""
+    """A trace as one message meets it. Each `size` of the message takes `uses` of the trace."""
 
     trace: Trace
     offset: int
+    size: int = 1
+    uses: int = 1
+
+    def amount(self, start: int, end: int) -> int:
+        return self.trace.amount(start + self.offset, end + self.offset) * self.size // self.uses
+
+    def time_for(self, start: int, amount: int) -> int:
+        return self.trace.time_for(start + self.offset, -(-amount * self.uses // self.size))
 
 
 Access = int | Playback  # the rate of the sender's or receiver's own link
+
+
+def coded_rate(bit_per_s: float, size: int, uses: int) -> int:
+    """How fast a message's own bits drain when it takes this many uses of a link."""
+    return exact_rate(bit_per_s) if bit_per_s == math.inf else exact_rate(bit_per_s) * 8 * size // uses or 1
 
 
 class Transfer(Protocol):
@@ -33,7 +48,7 @@ class Unshared:
         if isinstance(access, int):
             self._duration = size * BYTE // access
         else:
-            self._duration = access.trace.time_for(self._start + access.offset, size * BYTE)
+            self._duration = access.time_for(self._start, size * BYTE)
         self.cancel = Timer(clock, self._duration + latency, rank, arrive).cancel
 
     def drained_bytes(self) -> int:
@@ -42,19 +57,39 @@ class Unshared:
             return self._size
         if isinstance(access, int):
             return access * (now - start) // BYTE
-        return access.trace.amount(start + access.offset, now + access.offset) // BYTE
+        return access.amount(start, now) // BYTE
 
 
 class Shared(Flow):
     """It drains at its fair share of its route, which may change under it."""
 
-    __slots__ = ("_access", "_arrival", "_arrive", "_clock", "_latency", "_rank", "_size", "_window", "done", "route")
+    __slots__ = (
+        "_access",
+        "_arrival",
+        "_arrive",
+        "_clock",
+        "_latency",
+        "_message",
+        "_rank",
+        "_size",
+        "_window",
+        "done",
+        "route",
+    )
 
     def __init__(
-        self, clock: Clock, size: int, access: Access, latency: int, rank: int, arrive: Action, route: "Route"
+        self,
+        clock: Clock,
+        size: int,
+        access: Access,
+        latency: int,
+        rank: int,
+        arrive: Action,
+        route: "Route",
+        message: Message | None,
     ) -> None:
         self._clock, self._size, self._access, self._latency = clock, size, access, latency
-        self._rank, self._arrive, self.route = rank, arrive, route
+        self._rank, self._arrive, self.route, self._message = rank, arrive, route, message
         self._window: Timer | None = None
         self._arrival: Timer | None = None
         self.done = False  # all its bits have drained
@@ -67,14 +102,20 @@ class Shared(Flow):
         elif self.route.blocked:
             self.cap = 0
         else:
-            start = self._clock.now + access.offset
-            length = access.trace.window(start)
-            amount = access.trace.amount(start, start + length)
+            start = self._clock.now
+            length = access.trace.window(start + access.offset)
+            amount = access.amount(start, start + length)
             if may_finish and amount >= left:  # so that it ends when it would on its own, unless held back
-                length, amount = access.trace.time_for(start, left) or 1, left
+                length, amount = access.time_for(start, left) or 1, left
             self.cap = -(-amount // length)
             self._window = Timer(self._clock, length, Phase.DEPART, self.rejoin)
         self.route.path.join(self, left)
+
+    def alone(self, link: AirLink) -> int:
+        if not link.ends:
+            return self.cap
+        leg = self._message and self._message.leg(link.ends, link.bit_per_s)
+        return coded_rate(link.bit_per_s, self._size, leg.uses) if leg else exact_rate(link.bit_per_s)
 
     def _leave(self) -> None:
         self.path.leave(self)
@@ -91,7 +132,8 @@ class Shared(Flow):
         self._leave()
         del self.route.transfers[self]
         self.done = True
-        if (latency := self._latency + self.route.latency) or not self._clock.quiet():
+        feedback = self._message.finish(self.route.channels) if self._message else 0
+        if (latency := self._latency + self.route.latency + feedback) or not self._clock.quiet():
             self._arrival = Timer(self._clock, latency, self._rank, self._arrive)
         else:
             self._arrive(None)

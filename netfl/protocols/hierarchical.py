@@ -1,7 +1,7 @@
 """Edge servers under a cloud server: Liu, Zhang, Song and Letaief, ICC 2020."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from netfl.engine.clock import Phase, Process, Timer
 from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
 from netfl.engine.random import Stream
-from netfl.engine.time import ticks
+from netfl.engine.time import SECOND, ticks
 from netfl.network.layout import Site
 from netfl.protocols.server import Server
 from netfl.protocols.synchronous import Rounds, until_online
@@ -64,6 +64,10 @@ class Hierarchical(Rounds):
     def sites(self) -> list[Site]:
         return [Site(edge.at, edge.bandwidth) for edge in self.edges]
 
+    def updates_per_round(self, rule: Rule, devices: int) -> int:
+        each = super().updates_per_round(rule, devices // len(self.edges) or 1)
+        return each * sum(edge.edge_rounds or self.edge_rounds for edge in self.edges)
+
     def _at(self, edge: EdgeSettings) -> Self:
         own = {"edge_rounds": edge.edge_rounds or self.edge_rounds, "deadline": edge.deadline or self.deadline}
         return self.model_copy(update=own)
@@ -111,12 +115,13 @@ class Edge(Server):
     def __init__(self, cloud: Server, hub: int, protocol: Hierarchical, devices: NDArray[np.int64]) -> None:
         super().__init__(cloud.world, cloud.rule, protocol)
         self.model, self.round, self.accepted = cloud.model, cloud.round, cloud.accepted
+        self._sent = self._received = cloud.model
         self._hub, self._protocol, self._devices = hub, protocol, devices
         self.applied: list[tuple[Task, float]] = []  # their fate is open until the cloud has this edge's model
 
     def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
         for task, weight in applied:
-            task.base = task.result = None
+            task.release()
             self.applied.append((task, weight))
             self.accepted += 1
 
@@ -124,7 +129,8 @@ class Edge(Server):
         world, draws = self.world, Stream(self.world.fleet.seed, "selection")
         tasks: list[Task] = []
         try:
-            yield from self._relay(up=False)
+            if not (yield from self._relay(up=False)):
+                return
             for number in range(self._protocol.edge_rounds):
                 yield Timer(world.clock, 0, Phase.START + self._hub)
                 tasks = self._protocol.start_round(self, self._devices, draws.generator(self.round, self._hub, number))
@@ -132,18 +138,24 @@ class Edge(Server):
                     break
                 yield from self._protocol.finish_round(self, tasks)
                 tasks = []
-            if self.applied:
-                yield from self._relay(up=True)
+            if self.applied and not (yield from self._relay(up=True)):
+                self._discard([], Outcome.LOST)
         except simpy.Interrupt:
             for task in tasks:
                 task.cut(Outcome.LATE)
-            for task in [task for task, _ in self.applied] + [task for task in tasks if task.arrived]:
-                task.settle(Outcome.LATE)
-            self.applied = []
+            self._discard([task for task in tasks if task.arrived], Outcome.LATE)
 
-    def _relay(self, up: bool) -> Process:
+    def _discard(self, others: list[Task], outcome: Outcome) -> None:
+        for task in [task for task, _ in self.applied] + others:
+            task.settle(outcome)
+        self.applied = []
+
+    def _relay(self, up: bool) -> Generator[simpy.Event, Any, bool]:
+        """Move the model from or to the cloud, and say whether it arrived."""
         world, arrived = self.world, simpy.Event(self.world.clock)
-        transfer = world.network.relay(self._hub, up, world.workload.message_bytes, arrived.succeed)
+        start, sender = world.clock.now, world.fleet.size + self._hub
+        message = world.channels.message(sender, self.round, up, self.round, start) if world.channels else None
+        transfer = world.network.relay(self._hub, up, world.workload.message_bytes, arrived.succeed, message)
         world.relays[transfer] = None
         try:
             yield arrived
@@ -152,3 +164,9 @@ class Edge(Server):
             transfer.cancel()
             raise
         world.close_relay(transfer)
+        if message and not message.lost:
+            # What goes up is the difference from the model that the edge got. The cloud adds it to its own.
+            self.model = world.learner.carry(self.model, message, (self._received, self._sent) if up else None)
+            self._received = self.model
+            world.learner.settle(message, True, start / SECOND)
+        return not (message and message.lost)

@@ -33,6 +33,9 @@ class Protocol(Settings):
         """The edge servers that it needs."""
         return []
 
+    def updates_per_round(self, rule: Rule, devices: int) -> int:
+        return rule.updates_per_step
+
     def check_fleet(self, devices: int) -> None:
         for key in self.counts_devices:
             if (wanted := getattr(self, key)) and wanted > devices:

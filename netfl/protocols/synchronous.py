@@ -60,6 +60,9 @@ class Rounds(Protocol):
     def draws_by_size(self) -> bool:
         return isinstance(self.selection, SelectionBySize)
 
+    def updates_per_round(self, rule: Rule, devices: int) -> int:
+        return self.clients_per_round or devices
+
     def check_fleet(self, devices: int) -> None:
         super().check_fleet(devices)
         if self.draws_by_size and (self.invite or self.clients_per_round) == devices:

@@ -10,7 +10,8 @@ from netfl.devices.energy import Meter
 from netfl.engine.clock import Phase, Timer
 from netfl.engine.learner import Handle
 from netfl.engine.log import Outcome
-from netfl.engine.time import NEVER
+from netfl.engine.time import NEVER, SECOND
+from netfl.network.channels import Message
 from netfl.network.transfers import Transfer
 
 if TYPE_CHECKING:
@@ -42,16 +43,32 @@ class Task:
             None if leaves == NEVER else Timer(world.clock, leaves - now, Phase.DEPART + device, self._lose)
         )
         self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
+        self._down = self._message(False) if world.channels else None
+        self._up: Message | None = None
+        self._received = self.base
         self.transfer: Transfer | None = world.network.send(
-            device, False, world.workload.message_bytes, self._downloaded
+            device, False, world.workload.message_bytes, self._downloaded, self._down
+        )
+
+    def _message(self, up: bool) -> Message | None:
+        world = self._world
+        return (
+            world.channels.message(self.device, self.number, up, self.round, world.clock.now)
+            if world.channels
+            else None
         )
 
     def order_training(self) -> None:
         """Called early by a protocol that never shortens a task, so that a batch may take the order along."""
-        self.result = self._world.learner.train(self.base, self.device, self.number, self.steps, self._accepted)
+        self.result = self._world.learner.train(self._received, self.device, self.number, self.steps, self._accepted)
 
     def _downloaded(self, _: object) -> None:
         world, device = self._world, self.device
+        if message := self._down:
+            if message.lost:
+                return self._lose(None)
+            if message.codings:
+                self._received, self.result = world.learner.carry(self.base, message), None
         self._count(world.workload.message_bytes)
         self.download_end = world.clock.now
         if self.meter:
@@ -69,16 +86,26 @@ class Task:
             self.meter.next_phase()
         if self.result is None:
             self.order_training()
-        self.transfer = world.network.send(self.device, True, world.workload.message_bytes, self._uploaded)
+        self._up = self._down and self._message(True)
+        size = self._up.size if self._up else world.workload.message_bytes
+        self.transfer = world.network.send(self.device, True, size, self._uploaded, self._up)
 
     def _uploaded(self, _: object) -> None:
-        self._count(self._world.workload.message_bytes)
+        if message := self._up:
+            if message.lost:
+                return self._lose(None)
+            self.result = self._world.learner.carry(self.result, message)
+        self._count(message.size if message else self._world.workload.message_bytes)
         self._end()
         self.arrived, self.staleness = True, self._server.round - self.round
         self._server.inbox.deliver(self)
 
-    def _count(self, size: int) -> None:
-        up = self.compute_end is not None
+    def on_own_link(self, drained: int) -> int:
+        message = self._up or self._down
+        return message.on_own_link(drained) if message else drained
+
+    def _count(self, drained: int) -> None:
+        up, size = self.compute_end is not None, self.on_own_link(drained) if self._down else drained
         self.transfer = None
         self._bytes[up] = size
         self._world.bytes[up] += size
@@ -135,9 +162,16 @@ class Task:
         self._end()
         self.settle(outcome)
 
+    def release(self) -> None:
+        """Let go of its models."""
+        self.base = self._received = self.result = None
+
     def settle(self, outcome: Outcome, weight: float = 0.0) -> None:
         """Log what became of an ended task."""
-        self.base = self.result = None
+        self.release()
+        for message in (self._down, self._up) if self._down else ():
+            if message:
+                self._world.learner.settle(message, outcome is Outcome.AGGREGATED, self.start / SECOND)
         self._world.close(self, outcome)
         self._world.log.add(
             self.device,

@@ -15,6 +15,7 @@ from netfl.engine.clock import Clock, Phase, Timer
 from netfl.engine.learner import Handle, Learner, Score
 from netfl.engine.log import Outcome, TaskLog
 from netfl.engine.monitor import Evaluation, Monitor, Status, Stop
+from netfl.network.channels import Channels
 from netfl.network.layout import Layout
 from netfl.network.routing import Network
 from netfl.network.transfers import Transfer
@@ -30,12 +31,14 @@ class World:
         fleet: Fleet,
         workload: Workload,
         layout: Layout,
+        channels: Channels | None,
         learner: Learner,
         stop: Stop,
         evaluation: Evaluation,
         progress: Callable[[float], None],
     ) -> None:
         self.fleet, self.workload, self.layout, self.learner = fleet, workload, layout, learner
+        self.channels = channels
         self.clock, self.log = Clock(), TaskLog()
         self.compute = Compute(fleet, workload)
         self.network = Network(self.clock, layout, fleet)
@@ -123,7 +126,7 @@ class World:
         sizes = self.bytes.copy()
         for task in self._unsettled:
             if task.transfer:
-                sizes[task.compute_end is not None] += task.transfer.drained_bytes()
+                sizes[task.compute_end is not None] += task.on_own_link(task.transfer.drained_bytes())
         down, up = sizes
         joules = self.energy.spent
         if self.energy.metered:

@@ -36,6 +36,7 @@ class Results:
     metrics: pd.DataFrame
     tasks: pd.DataFrame
     clients: pd.DataFrame
+    messages: pd.DataFrame
 
     def __repr__(self) -> str:
         return f"<Results of {len(self.summary)} runs in {self.folder}>"
@@ -55,6 +56,10 @@ def load_results(folder: str | os.PathLike[str]) -> Results:
                 [_read_csv(run / "metrics.csv") for run in runs],
                 [pd.read_parquet(run / "tasks.parquet") for run in runs],
                 [_read_csv(run / "clients.csv") for run in runs],
+                [
+                    pd.read_parquet(path) if (path := run / "messages.parquet").exists() else pd.DataFrame()
+                    for run in runs
+                ],
             )
         except InputError:
             raise
@@ -126,6 +131,8 @@ def write_run(folder: Path, record: "Record", identity: dict[str, Any]) -> None:
     folder.mkdir(parents=True)
     record.metrics.to_csv(folder / "metrics.csv", index=False)
     record.tasks.to_parquet(folder / "tasks.parquet", index=False)
+    if not record.messages.empty:
+        record.messages.to_parquet(folder / "messages.parquet", index=False)
     # pandas needs ten seconds for a million rows.
     pyarrow.csv.write_csv(pyarrow.Table.from_pandas(record.clients, preserve_index=False), folder / "clients.csv")
     if record.weights is not None:

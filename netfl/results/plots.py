@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -60,11 +61,12 @@ def plot_accuracy(folder: Path, curves: Mapping[str, Sequence[pd.DataFrame]], ta
         )
         legend.set_in_layout(False)
         extra = [legend, *axes.get_default_bbox_extra_artists(), axes]
-        for suffix, metadata in (("png", {}), ("pdf", {"CreationDate": None})):  # without a date, files repeat exactly
-            path = folder / f"accuracy_vs_time.{suffix}"
-            figure.savefig(
-                path, dpi=200, metadata=metadata, bbox_inches="tight" if outside else None, bbox_extra_artists=extra
-            )
+        save(figure, folder / "accuracy_vs_time", bbox_inches="tight" if outside else None, bbox_extra_artists=extra)
+
+
+def save(figure: Figure, stem: Path, **options: Any) -> None:
+    for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):  # without a date, files repeat exactly
+        figure.savefig(stem.with_suffix(suffix), dpi=200, metadata=metadata, **options)
 
 
 def _aligned(runs: Sequence[pd.DataFrame]) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,7 @@ from netfl.protocols.world import World
 from netfl.scenario.schema import Scenario
 from netfl.training.learner import TorchLearner
 
+GENIE = "the genie decoder is a bound that no receiver can reach"
 OUTCOMES = [outcome.name.lower() for outcome in Outcome]
 
 
@@ -22,16 +23,19 @@ class Record:
     metrics: pd.DataFrame
     tasks: pd.DataFrame
     clients: pd.DataFrame
+    messages: pd.DataFrame
     weights: dict[str, Tensor] | None
     details: dict[str, Any]  # for run.json
 
 
-def make_record(scenario: Scenario, world: World) -> Record:
+def make_record(scenario: Scenario, world: World, schedules: list[dict[str, Any]]) -> Record:
     columns = ["time_s", "round", "updates", "accuracy", "loss", "bytes_up", "bytes_down", "energy_j"]
     metrics, tasks = pd.DataFrame(world.monitor.rows)[columns], _tasks(world)
     clients, weights, path = _clients(world, tasks), None, "none: timing only"
+    messages = pd.DataFrame()
     if isinstance(learner := world.learner, TorchLearner):
         clients["accuracy"], weights = learner.client_accuracy(world.model), learner.state_dict(world.model)
+        messages = pd.DataFrame(learner.carrier.report())
         path = f"client by client: {why}" if (why := learner.trainer.unstackable) else "stacked"
     last = world.monitor.rows[-1]
     summary = {
@@ -42,6 +46,7 @@ def make_record(scenario: Scenario, world: World) -> Record:
         **_to_target(metrics, None if weights is None else scenario.evaluation.target_accuracy),
         **{key: last[key] for key in ("bytes_up", "bytes_down", "energy_j")},
         "bytes_relayed": world.relayed_bytes,
+        **_fidelity(messages, world, trained=weights is not None),
         "tasks": len(tasks),
         "wasted_share": _wasted_share(tasks),
         "note": "; ".join(_notes(world, tasks)),
@@ -49,7 +54,9 @@ def make_record(scenario: Scenario, world: World) -> Record:
     details: dict[str, Any] = {"training": path, "message_bytes": world.workload.message_bytes}
     if not world.layout.is_star:
         details["server_at"] = world.layout.topology.ids[world.layout.hubs[0].node]
-    return Record(summary, metrics, tasks, clients, weights, details)
+    return Record(
+        summary, metrics, tasks, clients, messages, weights, details | ({"allocation": schedules} if schedules else {})
+    )
 
 
 def _tasks(world: World) -> pd.DataFrame:
@@ -69,6 +76,7 @@ def _clients(world: World, tasks: pd.DataFrame) -> pd.DataFrame:
             "at": pd.Categorical.from_codes(layout.node - layout.is_star, nodes),  # -1 is empty
             "edge": pd.Categorical.from_codes(edges[layout.hub], nodes),
             **fleet.columns(),
+            "erasure": _erasures(world),
             "samples": world.workload.samples,
             "tasks": np.bincount(tasks.device, minlength=fleet.size),
             "aggregated": np.bincount(tasks.device[tasks.outcome == "aggregated"], minlength=fleet.size),
@@ -77,6 +85,14 @@ def _clients(world: World, tasks: pd.DataFrame) -> pd.DataFrame:
             "accuracy": math.nan,
         }
     )
+
+
+def _erasures(world: World) -> np.ndarray:
+    erasures = np.full(world.fleet.size, np.nan)
+    for key, medium in world.channels.media.items() if world.channels else ():
+        if isinstance(key, int):
+            erasures[world.fleet.slices[key]] = medium.erasures
+    return erasures
 
 
 def _to_target(metrics: pd.DataFrame, target: float | None) -> dict[str, float]:
@@ -92,6 +108,17 @@ def _to_target(metrics: pd.DataFrame, target: float | None) -> dict[str, float]:
         "time_to_stay_s": first("time_s", stays),
         "updates_to_target": first("updates", reached),
     }
+
+
+def _fidelity(messages: pd.DataFrame, world: World, trained: bool) -> dict[str, float]:
+    """Over the updates that were applied, from device to server. One that arrived exactly counts as 0."""
+    updates = world.monitor.rows[-1]["updates"]
+    if not (world.channels and trained and updates):
+        return {"update_nmse": math.nan}
+    if messages.empty:
+        return {"update_nmse": 0.0}
+    ups = messages[(messages.direction == "up") & (messages.sender < world.fleet.size)]
+    return {"update_nmse": ups.drop_duplicates(["sender", "start_s"], keep="last").nmse.sum(skipna=False) / updates}
 
 
 def _wasted_share(tasks: pd.DataFrame) -> float:
@@ -110,4 +137,6 @@ def _notes(world: World, tasks: pd.DataFrame) -> list[str]:
         notes.append(
             f"{cut_off:,} of {len(world.layout.topology.ids):,} nodes cannot reach the server and hold no device"
         )
+    if world.channels and any(medium.channel.decoder == "genie" for medium in world.channels.media.values()):
+        notes.append(GENIE)
     return notes

@@ -22,6 +22,7 @@ def comparison(summaries: Mapping[str, Rows]) -> RenderableType:
         if targets
         else None,
         "Final accuracy": _accuracy if everything[0]["accuracy"] >= 0 else None,
+        "Update error": _nmse if any(row["update_nmse"] > 0 for row in everything) else None,
         "Work wasted": lambda rows: _spread(_column(rows, "wasted_share") * 100, ".1f", "%"),
         "Updates": lambda rows: f"{_column(rows, 'updates').mean():,.0f}",
         "Ended at": lambda rows: _seconds(_column(rows, "time_s").mean(keepdims=True)),
@@ -39,8 +40,12 @@ def comparison(summaries: Mapping[str, Rows]) -> RenderableType:
         remarks += [f"{label}: {what} ({n} of {len(rows)} seeds)" for what, n in said.items()]
     if (seeds := max(map(len, summaries.values()))) > 1:
         remarks.append(f"Mean ± standard deviation over {seeds} seeds.")
-    times = {label: _column(rows, "time_to_target_s").mean() for label, rows in summaries.items()}
-    if len(summaries) > 1 and len(targets) == 1 and (reached := [time for time in times.values() if time >= 0]):
+    times = {
+        label: _column(rows, "time_to_target_s").mean()
+        for label, rows in summaries.items()
+        if not label.endswith("(genie bound)")
+    }
+    if len(times) > 1 and len(targets) == 1 and (reached := [time for time in times.values() if time >= 0]):
         first = "; ".join(label for label, time in times.items() if time == min(reached))
         remarks.append(f"First to the target on average: {first}.")
     return Group(table, *map(Text, remarks))
@@ -65,6 +70,10 @@ def _time_to_target(rows: Rows) -> str:
     times = _column(rows, "time_to_target_s")
     reached = int(np.isfinite(times).sum())
     return _seconds(times) if reached == len(rows) else f"{reached} of {len(rows)} seeds" if reached else "not reached"
+
+
+def _nmse(rows: Rows) -> str:
+    return _spread(_column(rows, "update_nmse").mean(keepdims=True), ".3g", "")
 
 
 def _accuracy(rows: Rows) -> str:

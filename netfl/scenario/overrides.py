@@ -14,7 +14,7 @@ Table = dict[str, Any]
 def merge(base: Any, override: Any, path: str = "", defaults: bool = True) -> Any:
     """Key by key, except that a table whose `kind` or `dist` changes is replaced whole, and an alternative clears
     its rivals. With `defaults`, a base without a kind is of the default kind."""
-    shape = shapes().get(path)
+    shape = shapes().get(path := "channel" if path == "devices.*.channel" else path)
     if isinstance(shape, Kinds):
         base, override = shape.spelt_out(base), shape.spelt_out(override)
         if defaults and shape.default and isinstance(base, dict):
@@ -26,8 +26,7 @@ def merge(base: Any, override: Any, path: str = "", defaults: bool = True) -> An
             return override
     if ("dist" in base and "trace" in override) or ("trace" in base and "dist" in override):
         return override
-    rivals = getattr(shape, "alternatives", ())
-    cleared = set(rivals) - set(override) if set(rivals) & set(override) else ()
+    cleared = shape.superseded(base, override) - set(override) if isinstance(shape, type) else ()
     merged = {key: value for key, value in base.items() if key not in cleared}
     for key, value in override.items():
         inner = f"{path}.*" if f"{path}.*" in shapes() else f"{path}.{key}".lstrip(".")

@@ -9,6 +9,8 @@ from pydantic import Field, model_validator
 from netfl.algorithms import ALGORITHMS
 from netfl.algorithms.base import Algorithm
 from netfl.algorithms.fedavg import FedAvg
+from netfl.channel.compression import Compression
+from netfl.channel.settings import Channel
 from netfl.data.sources import Data
 from netfl.devices.groups import DeviceGroup
 from netfl.engine.monitor import MOST_EVALUATIONS, Evaluation, Stop
@@ -33,6 +35,8 @@ class Scenario(Settings):
     training: Training = Training()
     devices: Annotated[dict[str, DeviceGroup], Field(min_length=1)]
     network: NetworkSettings = NetworkSettings()
+    channel: Channel | None = None
+    compression: Compression | None = None
     protocol: Annotated[Protocol, Kinds(Sync, Async, Hierarchical, default="sync")] = Sync()
     algorithm: Annotated[Algorithm, Kinds(*ALGORITHMS, default="fedavg")] = FedAvg()
     stop: Stop

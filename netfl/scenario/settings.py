@@ -57,6 +57,11 @@ class Settings(BaseModel):
             raise InputError(f"give only one of {' and '.join(chosen)}")
         return given
 
+    @classmethod
+    def superseded(cls, base: dict[str, Any], override: dict[str, Any]) -> set[str]:
+        """The keys of an earlier table that an override makes meaningless."""
+        return set(cls.alternatives) if override.keys() & cls.alternatives else set()
+
     def refuse(self, *keys: str, because: str) -> None:
         """A setting that would be ignored is an error."""
         for key in keys:

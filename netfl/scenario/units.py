@@ -1,4 +1,4 @@
-"""Quantities with units, read into seconds, bytes, bit/s, FLOP/s, watts and joules.
+"""Quantities with units, read into seconds, bytes, bit/s, FLOP/s, hertz, watts and joules.
 
 The units are a closed table, not prefixes times bases: under SI rules a slip such as "40 Ms" or "5 mbit/s" is
 valid, and wrong by a factor of a billion.
@@ -94,6 +94,7 @@ RATE = Dimension("bit/s", _RATES, "5 Mbit/s", 1e-3, 1e18, unlimited=True)
 SPEED = Dimension("FLOP/s", _FLOPS, "2 GFLOP/s", 1e-3, 1e21)
 POWER = Dimension("W", _WATTS, "2 W", 0, 1e9)
 ENERGY = Dimension("J", _JOULES, "10 Wh", 1e-6, 1e18, unlimited=True)
+_HERTZ = {prefix + "Hz": Decimal(scale) for prefix, scale in _DECIMAL.items()}
 
 Duration = Annotated[float, DURATION]
 Delay = Annotated[float, DELAY]  # a duration that may be zero
@@ -101,5 +102,6 @@ Moment = Annotated[float, replace(DELAY, unlimited=True)]
 Size = Annotated[float, SIZE]
 Rate = Annotated[float, RATE]
 Speed = Annotated[float, SPEED]
+Frequency = Annotated[float, Dimension("Hz", _HERTZ, "5 MHz", 1, 1e12)]
 Power = Annotated[float, POWER]
 Energy = Annotated[float, ENERGY]

@@ -7,11 +7,12 @@ from torch import Tensor
 from netfl.algorithms.base import Algorithm, weighted_sum
 from netfl.data.dataset import Ints
 from netfl.data.split import Split
-from netfl.engine.learner import Learner, Score, Update
+from netfl.engine.learner import Learner, Parcel, Score, Update
 from netfl.engine.orders import Batched, Order, resolve
 from netfl.engine.random import Stream
 from netfl.scenario.distributions import Floats
 from netfl.training.batches import Job
+from netfl.training.carrier import Carrier
 from netfl.training.evaluation import Evaluator
 from netfl.training.losses import LOSSES
 from netfl.training.net import Net, State
@@ -26,6 +27,7 @@ class TorchLearner(Learner):
         self._net, self._split, self._batch, self._training, self._algorithm = net, split, batch, training, algorithm
         self._shuffles = Stream(seed, "batches")
         self.trainer = Trainer(net, split.dataset.train, training, algorithm.mu)
+        self.carrier = Carrier(net.sizes, seed)
         self._evaluator = Evaluator(net, split, LOSSES[training.loss], per_client)
 
     def initial(self) -> Order[State]:
@@ -42,6 +44,14 @@ class TorchLearner(Learner):
 
     def average(self, models: Sequence[Order[State]], weights: Sequence[float]) -> Order[State]:
         return weighted_sum(models[0], models, weights)
+
+    def carry(
+        self, sent: Order[State], parcel: Parcel, bases: tuple[Order[State], Order[State]] | None = None
+    ) -> Order[State]:
+        return self.carrier.carry(sent, parcel, bases or ())
+
+    def settle(self, parcel: Parcel, accepted: bool, start: float) -> None:
+        self.carrier.settle(parcel, accepted, start)
 
     def flush(self, model: Order[State], spare: Iterable[Order[State]]) -> None:
         resolve(model, spare)

@@ -1,0 +1,87 @@
+"""Spending a budget of channel uses over the rounds, so that the bound on the last gap is least."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from netfl.channel.bound import Problem, distortion
+from netfl.channel.codes import Floats
+from netfl.channel.scheme import Scheme
+from netfl.errors import InputError
+from netfl.scenario.settings import Count, NonNegative, Positive, Settings
+
+MOST_BITS = 16
+MOST_STATES = 2 * 10**8
+
+
+def cheapest(costs: Floats, prices: Sequence[int], budget: int) -> list[int]:
+    """One option for each row of `costs[row, option]`, least in sum, with prices that sum to at most the budget.
+
+    A multiple-choice knapsack, solved exactly by dynamic programming over the budget.
+    """
+    least, unit = min(prices), math.gcd(*prices)
+    extras = [(price - least) // unit for price in prices]
+    spare = min((budget - least * len(costs)) // unit, max(extras) * len(costs))
+    if len(costs) * spare > MOST_STATES:
+        raise InputError(f"needs {len(costs) * spare:,} states to solve exactly; the limit is {MOST_STATES:,}")
+    best, picks = np.zeros(spare + 1), np.empty((len(costs), spare + 1), np.uint8)
+    for row, pick in zip(costs, picks, strict=True):
+        totals = np.full((len(prices), spare + 1), np.inf)
+        for total, cost, extra in zip(totals, row, extras, strict=True):
+            total[extra:] = best[: max(spare + 1 - extra, 0)] + cost
+        best, pick[:] = totals.min(0), totals.argmin(0)
+    chosen = []
+    for pick in picks[::-1]:
+        chosen.append(int(pick[spare]))
+        spare -= extras[chosen[-1]]
+    return chosen[::-1]
+
+
+class Allocation(Settings):
+    """Bits and block length for each round, from the convergence bound. `channel.length` becomes the mean to keep to.
+    For a neural network the constants are guesses, and the schedule is a heuristic."""
+
+    lengths: Annotated[list[Count], Field(min_length=1, max_length=64)] = [8, 16, 32, 64, 128]
+    """The block lengths to choose from."""
+    mu: Positive
+    """The loss's strong convexity."""
+    smoothness: Positive
+    """L. The step size must not exceed 1 / L."""
+    variance: NonNegative = 0.0
+    """V: of a round's mean gradient about the true one."""
+    magnitude: Positive = 1.0
+    """B: the largest magnitude of a gradient's value."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.mu > self.smoothness:
+            raise InputError("cannot exceed smoothness", "mu")
+        return self
+
+    def schedule(
+        self, scheme: Callable[[int, int], Scheme | None], mean_length: int, lr: Floats, values: int, clients: int
+    ) -> tuple[list[tuple[int, int]], dict[str, float]]:
+        """Each round's (length, bits), and the noise that the bound leaves in the last gap. `scheme(length, bits)`
+        is None where there is no such code."""
+        if lr.max() * self.smoothness > 1:
+            raise InputError(f"the bound needs a step size of at most 1 / smoothness, not {lr.max():g}", "smoothness")
+        problem = Problem(self.mu, self.smoothness, self.variance, values, clients)
+
+        def costs(length: int) -> tuple[Floats, int]:
+            # A round's noise rises with the distortion, so one number of bits is best for a length in every round.
+            schemes = filter(None, (scheme(length, bits) for bits in range(1, MOST_BITS + 1)))
+            best = min(schemes, key=lambda option: distortion(option, self.magnitude))
+            noise = problem.noise(lr, min(distortion(best, self.magnitude), 1e100), best.fill == "drop")
+            return problem.carried(lr) * noise, best.code.bits
+
+        lengths = sorted(set(self.lengths))
+        columns, bits = zip(*map(costs, lengths), strict=True)
+        chosen = cheapest(np.stack(columns, 1), lengths, mean_length * len(lr))
+        noise = {
+            "allocated": float(sum(columns[option][t] for t, option in enumerate(chosen))),
+            "constant": float(costs(mean_length)[0].sum()),
+        }
+        return [(lengths[option], bits[option]) for option in chosen], noise

@@ -1,0 +1,46 @@
+"""A convergence bound for one gradient step a round over an erasure channel. docs/channels.md derives it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from netfl.channel.codes import Floats
+from netfl.channel.scheme import Scheme
+
+
+def distortion(scheme: Scheme, magnitude: float) -> float:
+    """D: a bound on the mean squared error of any one value in [-magnitude, magnitude]."""
+    bits = scheme.code.bits
+    step = 2 * magnitude / (2**bits - 1)
+    if scheme.fill == "drop":
+        clean = scheme.clean()
+        return (magnitude**2 * (1 - clean) + step**2 / 4) / clean if clean > 1e-100 else np.inf
+    worth = 2.0 ** np.arange(bits)[::-1]
+    lost = np.sqrt(worth @ scheme.lost_together() @ worth)  # the root mean square of the lost bits' summed worth
+    return float((step / 2 * (1 + (2 if scheme.fill == "random" else 1) * lost)) ** 2)
+
+
+@dataclass(frozen=True)
+class Problem:
+    mu: float  # strong convexity
+    smoothness: float  # L; no step size may exceed 1 / L
+    variance: float  # V, of the mean gradient of a round's clients
+    values: int  # d
+    clients: int  # K, in a round
+
+    def noise(self, lr: Floats, distortions: Floats | float, unbiased: bool) -> Floats:
+        """What a round adds to the expected gap."""
+        if unbiased:
+            return self.smoothness * lr**2 / 2 * (self.variance + self.values * distortions / self.clients)
+        return lr / 2 * (np.sqrt(self.variance) + np.sqrt(self.values * distortions)) ** 2
+
+    def gaps(self, first: float, lr: Floats, distortions: Floats | float, unbiased: bool) -> Floats:
+        """The bound on E F(w) - F* at the start and after each round."""
+        gaps = [first]
+        for rate, noise in zip(lr, self.noise(lr, distortions, unbiased), strict=True):
+            gaps.append((1 - rate * self.mu) * gaps[-1] + noise)
+        return np.array(gaps)
+
+    def carried(self, lr: Floats) -> Floats:
+        """The share of each round's noise that is left in the last gap."""
+        return np.append(np.cumprod((1 - lr * self.mu)[:0:-1])[::-1], 1)

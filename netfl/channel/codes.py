@@ -1,0 +1,144 @@
+"""Linear codes on the binary erasure channel. A decoder reports each bit as right or unknown, never wrong."""
+
+from functools import cache, cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import gammaln, xlog1py, xlogy
+
+from netfl.channel.bits import LANES, ONES, Planes, ones
+
+Floats = NDArray[np.float64]
+SHORT = 64  # up to this length every number of erasures is measured
+PATTERNS_SHORT, PATTERNS_LONG = 2**15, 2**12
+
+
+class Code:
+    name: str
+    decoder = ""
+
+    def __init__(self, length: int, bits: int) -> None:
+        self.length, self.bits = length, bits
+
+    def encode(self, message: Planes) -> Planes:
+        raise NotImplementedError
+
+    def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
+        """The message and which of its bits are known. Unknown bits are 0, in the input and in the output."""
+        raise NotImplementedError
+
+    def transmit(self, message: Planes, known: Planes) -> tuple[Planes, Planes]:
+        return self.decode(self.encode(message) & known, known)
+
+    def clean(self, erasure: float) -> float:
+        """The chance that no bit of a block is lost."""
+        return float(np.clip(self._weights(erasure) @ self._losses[1], 0, 1))
+
+    def lost_together(self, erasure: float) -> Floats:
+        """`[i, j]`: the chance that bits i and j are both lost. Only for blocks that hold one value."""
+        return np.tensordot(self._weights(erasure), self._losses[2], 1)
+
+    def resilience(self) -> int:
+        """How many it decodes of a small fixed set of blocks, with every number of erasures. Enough to rank codes."""
+        known = np.concatenate(
+            [_patterns(self.length, count)[:, :16] for count in range(self.length - self.bits + 1)], 1
+        )
+        return int(ones(np.bitwise_and.reduce(self.transmit(np.zeros_like(known[: self.bits]), known)[1])))
+
+    @cached_property
+    def _losses(self) -> tuple[NDArray[np.int64], Floats, Floats]:
+        """Measured with the real decoder for given numbers of erasures, which then serves every erasure rate."""
+        counts = np.arange(self.length + 1)
+        if self.length > SHORT:
+            last = self.length - self.bits + 1  # no block survives this many; the single bits of a value still may
+            counts = np.unique(
+                [*np.linspace(0, last if self.bits > 32 else self.length, SHORT).astype(int), 1, last, self.length]
+            )
+        clean, pairs = [], []
+        for count in counts.tolist():
+            known = _patterns(self.length, count)
+            lost = ~self.transmit(np.zeros((self.bits, known.shape[1]), np.uint64), known)[1]
+            blocks = known.shape[1] * LANES
+            clean.append(1 - ones(np.bitwise_or.reduce(lost)) / blocks)
+            pairs.append(ones(lost[:, None] & lost) / blocks if self.bits <= 32 else np.zeros((0, 0)))
+        return counts, np.array(clean), np.array(pairs)
+
+    def _weights(self, erasure: float) -> Floats:
+        """The binomial chance of each number of erasures, shared linearly between the numbers that were measured."""
+        n, k, counts = self.length, np.arange(self.length + 1), self._losses[0]
+        chance = np.exp(
+            gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1) + xlogy(k, erasure) + xlog1py(n - k, -erasure)
+        )
+        below, share = np.divmod(np.interp(k, counts, np.arange(len(counts))), 1)
+        below, size = below.astype(int), len(counts) + 1
+        weights = np.bincount(below, chance * (1 - share), size) + np.bincount(below + 1, chance * share, size)
+        return weights[:-1].astype(float)
+
+
+@cache
+def _ranks(length: int) -> NDArray[np.uint16]:
+    places = np.arange(length, dtype=np.uint16).repeat(PATTERNS_SHORT if length <= SHORT else PATTERNS_LONG)
+    return np.random.default_rng(length).permuted(places.reshape(length, -1), axis=0)
+
+
+@lru_cache(2 * SHORT)
+def _patterns(length: int, erasures: int) -> Planes:
+    """Random blocks in which exactly this many symbols are unknown; the same ones for every code."""
+    return np.packbits(_ranks(length) >= erasures, axis=1).view(np.uint64)
+
+
+class Repetition(Code):
+    """Each bit is sent a number of times. Once each is no code at all."""
+
+    def __init__(self, copies: tuple[int, ...]) -> None:
+        super().__init__(sum(copies), len(copies))
+        self.name = "repetition" if max(copies) > 1 else "none"
+        self._copies, self._starts = copies, np.cumsum(copies) - copies
+
+    def encode(self, message: Planes) -> Planes:
+        return message.repeat(self._copies, axis=0)
+
+    def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
+        if self.length == self.bits:
+            return received, known
+        message, found = (
+            np.stack([np.bitwise_or.reduce(p) for p in np.split(x, self._starts[1:])]) for x in (received, known)
+        )
+        return message, found
+
+
+def copies_for(length: int, bits: int, erasure: float | None) -> tuple[int, ...]:
+    """Each further copy goes where it cuts the squared error most; without an erasure rate, to the bit with fewest."""
+    copies = np.ones(bits, int)
+    significance = 0 if erasure is None else np.arange(bits) * np.log(4) / -np.log(np.clip(erasure, 1e-6, 1 - 1e-6))
+    for _ in range(length - bits):
+        copies[np.argmin(copies + significance)] += 1
+    return tuple(copies.tolist())
+
+
+class MaximumLikelihood(Code):
+    """Another code's blocks, decoded by Gaussian elimination: every bit that the received symbols determine."""
+
+    decoder = "ml"
+
+    def __init__(self, code: Code) -> None:
+        super().__init__(code.length, code.bits)
+        self.name, self._code = code.name, code
+        self._generator = code.encode(np.eye(code.bits, dtype=np.uint64) * ONES)  # [symbol, bit]
+
+    def encode(self, message: Planes) -> Planes:
+        return self._code.encode(message)
+
+    def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
+        bits = self.bits
+        basis = np.zeros((bits, bits + 1, known.shape[1]), np.uint64)  # row p starts at bit p, and ends in its value
+        for column, value, arrived in zip(self._generator, received, known, strict=True):
+            row = np.concatenate([column[:, None] & arrived, value[None]])
+            for p in range(int(column.argmax()), bits):
+                pivot, rest = basis[p, p:], row[p:]
+                pivot |= rest & (rest[0] & ~pivot[0])
+                rest ^= pivot & rest[0]
+        for p in reversed(range(1, bits)):
+            basis[:p, p:] ^= basis[p, p:] & basis[:p, p, None]
+        solved = np.stack([basis[p, p] & ~np.bitwise_or.reduce(basis[p, p + 1 : bits]) for p in range(bits)])
+        return basis[:, bits] & solved, solved

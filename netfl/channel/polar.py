@@ -1,0 +1,79 @@
+"""Polar codes (Arikan, 2009): x = u F^(kron m), with no bit reversal, and frozen bits of 0."""
+
+import numpy as np
+
+from netfl.channel.bits import ONES, Planes
+from netfl.channel.codes import Code
+
+
+def best_channels(length: int, bits: int, erasure: float) -> tuple[int, ...]:
+    """The most reliable synthetic channels, best first. Each Z becomes the pair (2Z - Z^2, Z^2).
+
+    Both log Z and log (1 - Z) are kept, since in a long code most Z round to 0 or to 1.
+    """
+    z = np.clip([erasure], 1e-9, 1 - 1e-9)
+    lost, kept = np.log(z), np.log1p(-z)
+    while len(lost) < length:
+        lost, kept = (
+            np.stack([lost + np.log1p(np.exp(kept)), 2 * lost], 1).ravel(),
+            np.stack([2 * kept, kept + np.log1p(np.exp(lost))], 1).ravel(),
+        )
+    return tuple(np.argsort(lost - kept, kind="stable")[:bits].tolist())
+
+
+class Polar(Code):
+    """Message bit i rides on `channels[i]`. Successive cancellation carries unknown bits along."""
+
+    name, decoder = "polar", "sc"
+
+    def __init__(self, length: int, channels: tuple[int, ...]) -> None:
+        super().__init__(length, len(channels))
+        self.channels = list(channels)
+        self._before = [0, *np.cumsum(np.isin(np.arange(length), channels)).tolist()]  # information bits before each
+
+    def encode(self, message: Planes) -> Planes:
+        block = np.zeros((self.length, message.shape[1]), np.uint64)
+        block[self.channels] = message
+        for stage in range(self.length.bit_length() - 1):
+            halves = block.reshape(-1, 2, message.shape[1] << stage)
+            halves[:, 0] ^= halves[:, 1]
+        return block
+
+    def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
+        message, found = np.empty_like(received), np.empty_like(known)
+        self._cancel(received.copy(), known.copy(), 0, message, found)
+        found = found[self.channels]
+        return message[self.channels] & found, found
+
+    def _cancel(self, y: Planes, known: Planes, first: int, message: Planes, found: Planes) -> None:
+        """Decode the bits from `first` on, then overwrite y and known with those bits encoded again.
+
+        Where a symbol is unknown its value may be anything.
+        """
+        half = len(y) // 2
+        if self._before[first + len(y)] == self._before[first]:
+            y[:], known[:] = 0, ONES
+        elif not half:
+            message[first], found[first] = y[0], known[0]
+        else:
+            a, b, knows_a, knows_b = y[:half], y[half:], known[:half], known[half:]
+            left, knows_left = a ^ b, knows_a & knows_b
+            self._cancel(left, knows_left, first, message, found)
+            b ^= (a ^ left ^ b) & ~knows_b
+            knows_b |= knows_a & knows_left
+            self._cancel(b, knows_b, first + half, message, found)
+            np.bitwise_xor(left, b, out=a)
+            np.bitwise_and(knows_left, knows_b, out=knows_a)
+
+
+class Genie(Polar):
+    """A bound, not a decoder: every earlier bit is given, so each bit is lost with exactly its channel's Z."""
+
+    decoder = "genie"
+
+    def transmit(self, message: Planes, known: Planes) -> tuple[Planes, Planes]:
+        for stage in range(self.length.bit_length() - 1):
+            a, b = known.reshape(1 << stage, 2, -1).swapaxes(0, 1)
+            known = np.stack([a & b, a | b], 1)
+        found = known.reshape(self.length, -1)[self.channels]
+        return message & found, found

@@ -1,0 +1,163 @@
+"""The channels of one run's links, and what they make of each message on the clock: air time, delay and loss."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from netfl.channel.compression import Compression
+from netfl.channel.hop import Coding, Payload, uses
+from netfl.channel.scheme import Mix
+from netfl.channel.settings import Channel
+from netfl.devices.fleet import Fleet
+from netfl.engine.random import Stream
+from netfl.engine.spells import Spells
+from netfl.engine.time import SECOND, ticks
+from netfl.scenario.distributions import Floats, deal
+
+MOST_SPELLS = 256  # in one attempt; the rest of it meets the long-run mix
+Schedule = list[tuple[int, int]]  # each round's block length and bits
+
+
+@dataclass(frozen=True)
+class Medium:
+    """A channel as a group of devices, or a link of the graph, has it."""
+
+    channel: Channel
+    erasures: Floats  # one for each device of the group, or one
+    first: int  # the number of its first link: a device's, or one past the fleet
+    schedule: Schedule | None = None
+
+    def mean_mix(self) -> Mix:
+        return self.channel.expected(float(self.erasures.mean()))
+
+
+class Leg(NamedTuple):
+    """What one link does to one message."""
+
+    uses: int
+    delay: int = 0
+    lost: bool = False
+    coding: Coding | None = None  # set if values arrive damaged
+
+
+def media_of(
+    channels: Mapping[int, Channel], links: Mapping[frozenset[int], Channel], fleet: Fleet
+) -> dict[object, Medium]:
+    """By group number, and by link."""
+    stream = Stream(fleet.seed, "erasure")
+
+    def medium(channel: Channel, first: int, count: int) -> Medium:
+        assert channel.erasure is not None
+        draws = stream.uniform(np.arange(first, first + count, dtype=np.uint64))
+        return Medium(channel, deal(channel.erasure, draws).clip(0, 1), first)
+
+    media: dict[object, Medium] = {link: medium(links[link], fleet.size + i, 1) for i, link in enumerate(links)}
+    for number, channel in channels.items():
+        first, faded = fleet.slices[number].start, fleet.cell_erasures.get(number)
+        media[number] = (
+            medium(channel, first, fleet.groups[number].count) if faded is None else Medium(channel, faded, first)
+        )
+    return media
+
+
+class Channels:
+    def __init__(
+        self, media: dict[object, Medium], compression: Compression | None, payload: Payload, size: int, fleet: Fleet
+    ) -> None:
+        self.media, self.compression, self._payload, self._size, self._fleet = media, compression, payload, size, fleet
+        self._draws, self._spells = Stream(fleet.seed, "channel"), Spells(fleet.seed, "bursts")
+        self._compressed = compression and -(
+            -(compression.size(payload.values, payload.tensors) + payload.exact_bits) // 8
+        )
+
+    def message(self, sender: int, number: int, up: bool, round: int, now: int) -> "Message":
+        """Of a device's `number`-th task; senders past the fleet are edge servers."""
+        is_device = sender < self._fleet.size
+        compressed = self._compressed if up and is_device else None
+        message = Message(self, (sender, number, up), round, now, compressed or self._size, bool(compressed))
+        if is_device and (medium := self.media.get(self._fleet.group.item(sender))):
+            message.own = self.leg(
+                message, medium, sender, (self._fleet.uplink if up else self._fleet.downlink).item(sender)
+            )
+        return message
+
+    def leg(self, message: "Message", medium: Medium, link: int, bit_per_s: float) -> Leg | None:
+        channel, erasure = medium.channel, medium.erasures.item(link - medium.first)
+        if not (message.up or channel.downlink):
+            return None
+        seed, expected = self._draws.bits(*message.key, link), channel.expected(erasure)
+        weather = partial(self._weather, channel, erasure, link, message.start, bit_per_s)
+        if channel.retransmission:
+            mean = sum(share * rate for share, rate in expected)
+            return Leg(*channel.retransmission.deliver(8 * message.size, mean, weather, np.random.default_rng(seed)))
+        length, bits = medium.schedule[message.round] if medium.schedule else channel.block
+        total = uses(channel, length, self._payload)
+        return Leg(total, coding=Coding(channel, length, bits, expected, weather(0, 0, total), seed))
+
+    def _weather(
+        self,
+        channel: Channel,
+        erasure: float,
+        link: int,
+        sent: int,
+        bit_per_s: float,
+        before: int,
+        waited: int,
+        count: int,
+    ) -> Mix:
+        """The rates that `count` uses meet, after `before` others, if the link sends at its full rate."""
+        if not (bursts := channel.bursts):
+            return ((1.0, erasure),)
+        time = sent + waited + int(before * SECOND / bit_per_s)
+        length = int(count * SECOND / bit_per_s) or 1
+        end = time + length
+        met: list[tuple[float, float]] = []
+        while time < end and len(met) < MOST_SPELLS:
+            good, until = self._spells.at(link, ticks(bursts.good), ticks(bursts.bad), time)
+            met.append(((min(until, end) - time) / length, erasure if good else bursts.erasure))
+            time = until
+        rest = (
+            [(share * (end - time) / length, rate) for share, rate in channel.expected(erasure)] if time < end else []
+        )
+        return (*met, *rest)
+
+
+class Message:
+    """Each relay decodes and forwards, so a code slows only its own link."""
+
+    def __init__(
+        self, channels: Channels, key: tuple[int, int, bool], round: int, start: int, size: int, compressed: bool
+    ) -> None:
+        self._channels, self.key, self.up, self.round, self.start = channels, key, key[2], round, start
+        self.size = size  # in bytes, on a link without a channel
+        self.compression = channels.compression if compressed else None
+        self.own: Leg | None = None  # on the device's link
+        self._legs: dict[frozenset[int], Leg | None] = {}
+        self.crossed: list[Leg] = []  # in order, once it has drained
+
+    def leg(self, link: frozenset[int], bit_per_s: float) -> Leg | None:
+        if link not in self._legs:
+            medium = self._channels.media[link]
+            self._legs[link] = self._channels.leg(self, medium, medium.first, bit_per_s)
+        return self._legs[link]
+
+    def finish(self, links: Mapping[frozenset[int], float]) -> int:
+        """It took these links with channels, listed from the device's side. Returns the time spent on feedback."""
+        legs = [self.own, *(self.leg(*link) for link in links.items())]
+        self.crossed = [leg for leg in (legs if self.up else reversed(legs)) if leg]
+        return sum(leg.delay for leg in self.crossed)
+
+    @property
+    def lost(self) -> bool:
+        return any(leg.lost for leg in self.crossed)
+
+    @property
+    def codings(self) -> list[Coding]:
+        return [leg.coding for leg in self.crossed if leg.coding]
+
+    def on_own_link(self, drained: int) -> int:
+        """The bytes that have crossed the device's link, when this many of the message's have drained."""
+        return -(-drained * self.own.uses // (8 * self.size)) if self.own else drained

@@ -1,0 +1,92 @@
+"""What compression and channels do to the models and updates that they carry."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from netfl.channel.compression import Compression, inner
+from netfl.channel.hop import Coding
+from netfl.channel.quantizer import Values
+from netfl.engine.learner import Parcel
+from netfl.engine.orders import Order
+from netfl.engine.random import Stream
+from netfl.training.net import State
+
+Key = tuple[int, int, bool]
+
+
+class Carrier:
+    def __init__(self, sizes: Sequence[int], seed: int) -> None:
+        self._sizes, self._draws = sizes, Stream(seed, "compression")
+        self._residuals: dict[int, Order[Values]] = {}  # error feedback, by device
+        self._pending: dict[
+            Key, tuple[Order[Values] | None, Order[Values]]
+        ] = {}  # the residual if refused, if accepted
+        self._reports: dict[Key, list[dict[str, Any]]] = {}
+        self._accepted: list[tuple[Key, float]] = []
+
+    def carry(self, sent: Order[State], parcel: Parcel, bases: tuple[Order[State], ...]) -> Order[State]:
+        if parcel.compression and parcel.compression.error_feedback:
+            # The residual leaves with the update, so that a second update in the same buffer does not send it again.
+            old = self._residuals.pop(parcel.key[0], None)
+            both: Order[Any] = Order(
+                partial(self._with_feedback, parcel.key, parcel.compression), sent, *filter(None, [old])
+            )
+            self._pending[parcel.key] = old, Order(itemgetter(1), both)
+            return Order(itemgetter(0), both)
+        if not (parcel.compression or parcel.codings):
+            return sent
+        return Order(partial(self._damaged, parcel.key, parcel.compression, parcel.codings), sent, *bases)
+
+    def settle(self, parcel: Parcel, accepted: bool, start: float) -> None:
+        if accepted:
+            self._accepted.append((parcel.key, start))
+        if parcel.key in self._pending and (residual := self._pending.pop(parcel.key)[accepted]):
+            held = self._residuals.get(device := parcel.key[0])
+            self._residuals[device] = Order(np.add, held, residual) if held else residual
+
+    def _compressed(self, key: Key, compression: Compression, x: Values) -> Values:
+        if not np.isfinite(x).all():
+            return np.full_like(x, np.nan)
+        return compression.apply(x, self._sizes, self._draws.generator(*key))
+
+    def _with_feedback(
+        self, key: Key, compression: Compression, update: State, *residual: Values
+    ) -> tuple[State, Values]:
+        x = sum(residual, update.parameters.numpy())
+        received = self._compressed(key, compression, x)
+        self._reports[key] = [{"nmse": _nmse(received, x)}]
+        with np.errstate(invalid="ignore"):
+            return State(torch.from_numpy(received), update.buffers), x - received
+
+    def _damaged(
+        self, key: Key, compression: Compression | None, codings: list[Coding], sent: State, *bases: State
+    ) -> State:
+        x = (sent.parameters - bases[0].parameters if bases else sent.parameters).numpy()
+        received, hops = self._compressed(key, compression, x) if compression else x, []
+        with np.errstate(over="ignore", invalid="ignore"):  # the next evaluation will say that the run has diverged
+            for coding in codings:
+                received, used = coding.apply(received, self._sizes)
+                hops.append(used | {"nmse": _nmse(received, x)})
+        self._reports[key] = hops or [{"nmse": _nmse(received, x)}]
+        parameters = torch.from_numpy(received)
+        return State(parameters + bases[1].parameters if bases else parameters, sent.buffers)
+
+    def report(self) -> list[dict[str, Any]]:
+        """A row for each lossy hop of each message that the model took in."""
+        return [
+            {"sender": key[0], "start_s": start, "direction": "up" if key[2] else "down", "hop": number, **hop}
+            for key, start in self._accepted
+            for number, hop in enumerate(self._reports.get(key, ()))
+        ]
+
+
+def _nmse(received: Values, sent: Values) -> float:
+    with np.errstate(invalid="ignore"):
+        error, energy = inner(difference := received - sent, difference), inner(sent, sent)
+    return error / energy if energy else math.nan if error else 0.0

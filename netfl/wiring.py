@@ -1,0 +1,93 @@
+"""Which links of a run have which channel."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from netfl.channel.hop import Payload
+from netfl.channel.scheme import Scheme
+from netfl.channel.settings import Channel
+from netfl.devices.fleet import Fleet
+from netfl.errors import InputError, under
+from netfl.network.channels import Channels, Medium, media_of
+from netfl.network.layout import Layout
+from netfl.scenario.overrides import merge
+from netfl.scenario.schema import Scenario
+from netfl.scenario.settings import one_line_errors
+
+MOST_ALLOCATED_ROUNDS = 100_000
+
+
+def wire(
+    scenario: Scenario, fleet: Fleet, layout: Layout, payload: Payload, size: int
+) -> tuple[Channels | None, list[dict[str, Any]]]:
+    """The run's channels, if it has any or compresses, and the schedules that were allocated for them."""
+    groups, links = {}, {}
+    for number, (name, group) in enumerate(scenario.devices.items()):
+        fading = number in fleet.cell_erasures
+        with under(f"devices.{name}.channel" if group.channel is not True or fading else "channel"):
+            if isinstance(group.channel, dict) or (group.channel and scenario.channel):
+                groups[number] = _channel(scenario, group.channel if isinstance(group.channel, dict) else {}, fading)
+            elif fading:
+                raise InputError("is required: fading erases bits, so say how they are protected")
+    for link, entry in layout.channels.items():
+        with under("network.channels.channel"):
+            links[link] = _channel(scenario, entry.channel, False)
+    used = [*groups.values(), *links.values()]
+    if scenario.channel and not used:
+        raise InputError("has no effect, since every group has channel = false", "channel")
+    if (
+        scenario.channel
+        and scenario.channel.erasure is not None
+        and not links
+        and groups.keys() <= fleet.cell_erasures.keys()
+    ):
+        raise InputError("has no effect, since fading gives every device its own", "channel.erasure")
+    if scenario.compression and not all(channel.retransmission for channel in used):
+        raise InputError("needs channel.retransmission: a code for each value has its own quantizer", "compression")
+    if not (used or scenario.compression):
+        return None, []
+    media, schedules = media_of(groups, links, fleet), []
+    for key, medium in media.items():
+        if medium.channel.allocation:
+            with under("channel.allocation"):
+                media[key], noise = _allocated(medium, scenario, payload)
+            schedules.append({"length_and_bits": media[key].schedule, "bound_on_noise": noise})
+    return Channels(media, scenario.compression, payload, size, fleet), schedules
+
+
+def _channel(scenario: Scenario, override: dict[str, Any], fading: bool) -> Channel:
+    channel = scenario.channel
+    if override or not channel:
+        with one_line_errors():
+            given = (
+                {key: value for key, value in channel.as_table().items() if key in channel.model_fields_set}
+                if channel
+                else {}
+            )
+            channel = Channel.model_validate(merge(given, override, "channel"))
+    if fading and "erasure" in override:
+        raise InputError("has no effect in a cell with fading", "erasure")
+    if channel.erasure is None and not fading:
+        raise InputError("is required", "erasure")
+    return channel
+
+
+def _allocated(medium: Medium, scenario: Scenario, payload: Payload) -> tuple[Medium, dict[str, float]]:
+    channel, rounds = medium.channel, scenario.stop.rounds
+    assert channel.allocation
+    if not rounds or rounds > MOST_ALLOCATED_ROUNDS:
+        raise InputError(
+            f"spreads a budget over stop.rounds, which must be given and at most {MOST_ALLOCATED_ROUNDS:,}"
+        )
+
+    def scheme(length: int, bits: int) -> Scheme | None:
+        return (
+            channel.scheme(length, bits, medium.mean_mix()) if bits <= length - 2 * (channel.code == "ldpc") else None
+        )
+
+    clients = scenario.protocol.updates_per_round(scenario.algorithm, scenario.size)
+    lr = np.array([scenario.training.step_size(round * clients) for round in range(rounds)])
+    schedule, noise = channel.allocation.schedule(scheme, channel.block[0], lr, payload.values, clients)
+    return replace(medium, schedule=schedule), noise
