@@ -34,6 +34,7 @@ class Inputs:
         self, files: Files, model: UserModel | None = None, data: Dataset | None = None, graph: nx.Graph | None = None
     ) -> None:
         self.files, self.model, self.data, self.graph = files, model, data, graph
+        self._made: set[nn.Parameter] = set()
         self._loaded: tuple[object, Dataset] | None = None
 
     def dataset(self, scenario: Scenario, seed: int) -> Dataset:
@@ -51,7 +52,20 @@ class Inputs:
             module = self.model if isinstance(self.model, nn.Module) or not callable(self.model) else self.model()
             if not isinstance(module, nn.Module):
                 raise InputError("must be a torch module, or a function that returns one")
-            return Net(copy.deepcopy(module), dataset)
+            # A module that outlives this run, or shares layers with an earlier one, must not be trained in place.
+            parameters = set(module.parameters())
+            reused, self._made = module is self.model or not parameters.isdisjoint(self._made), parameters
+            return Net(_copy(module) if reused else module, dataset)
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    advice = "pass a function that builds a new one"
+    if any(parameter._backward_hooks for parameter in module.parameters()):
+        raise InputError(f"has gradient hooks, which a copy would lose; {advice}")
+    try:
+        return copy.deepcopy(module)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"cannot be copied for each run ({str(error)[:80]}); {advice}") from None
 
 
 class Run:
@@ -63,6 +77,7 @@ class Run:
         self.scenario, self.seed, self.timing_only = scenario, seed, timing_only
         self.fleet = Fleet(scenario.devices, seed, inputs.files)
         self.layout = Layout(scenario.network, inputs.graph, scenario.protocol.sites, self.fleet, inputs.files)
+        scenario.protocol.check_regions(np.bincount(self.layout.hub)[1:].tolist())
         dataset = inputs.dataset(scenario, seed)
         self.split = scenario.data.split(dataset, scenario.size, seed)
         self.net = inputs.net(scenario, dataset, seed)

@@ -75,7 +75,11 @@ def check_study(study: Study, inputs: Inputs, timing_only: bool = False) -> None
             with blame(study.file):
                 raise InputError(f"differs between the runs, but {table}= replaces it in all of them", table)
     for variant in study.variants:
-        for seed in study.seeds if variant.scenario.network.graph else study.seeds[:1]:  # a random graph may fall apart
+        s = variant.scenario
+        drawn = s.network.graph or (
+            s.network.default_link and s.protocol.sites
+        )  # and may then fail for some seeds only
+        for seed in study.seeds if drawn else study.seeds[:1]:
             with blame(study.place(variant)):
                 Run(variant.scenario, seed, inputs, timing_only)
 

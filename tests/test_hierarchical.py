@@ -58,3 +58,15 @@ def test_an_edge_whose_devices_have_left_holds_nobody_up(timeline):
     }
     results = timeline(network=NETWORK, devices=devices, protocol=tables(edge_rounds=2)["protocol"], stop={"rounds": 2})
     assert results.summary.loc[0, ["stop_reason", "time_s", "updates"]].tolist() == ["rounds", 8, 4]
+
+
+def test_selection_by_size_weighs_edges_by_their_regions(timeline):
+    data = {"partition": {"kind": "resample", "samples_per_client": [800, 100, 50, 50]}}
+    results = timeline(**tables("aabb", clients_per_round=1, selection="by-size"), data=data)
+    assert results.tasks.weight.tolist() == pytest.approx([0.9, 0.1])
+
+
+def test_a_report_exactly_on_the_cloud_deadline_counts(timeline):
+    network = {"server": "cloud", "links": [{"between": ["cloud", "a"], "bandwidth": "unlimited"}]}
+    protocol = tables(edges=["a"], aggregation_time="1 s", cloud_deadline="2 s")["protocol"]
+    assert timeline(network=network, protocol=protocol).tasks.outcome.tolist() == ["aggregated"]

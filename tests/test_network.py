@@ -116,8 +116,8 @@ GML = """graph [
 def test_graph_files_and_graphs_from_python(timeline, tmp_path, form):
     nx.write_graphml(cities(), tmp_path / "net.graphml")
     (tmp_path / "net.gml").write_text(GML)
-    nodes = [{"id": "0", "pos": [0, 0]}, {"id": "1", "name": "Padang", "pos": [90, 0]}]
-    edges = [{"source": "0", "target": "1", "bandwidth": rate} for rate in ("3 Mbit/s", "5 Mbit/s")]
+    nodes = [{"id": "0"}, {"id": "1", "name": "Padang"}]
+    edges = [{"source": "0", "target": "1", "bandwidth": rate, "dist": 10007.543} for rate in ("3 Mbit/s", "5 Mbit/s")]
     (tmp_path / "net.json").write_text(json.dumps({"multigraph": False, "nodes": nodes, "links": edges}))
     source = {} if form == "python" else {"file": tmp_path / f"net.{form}"}
     results = timeline(network=source | {"server": 0}, d={"at": "padang"}, graph=None if source else cities())
@@ -125,8 +125,8 @@ def test_graph_files_and_graphs_from_python(timeline, tmp_path, form):
 
 
 def test_a_directed_graph_has_a_rate_for_each_direction(timeline):
-    graph = nx.DiGraph([("s", "x", {"bandwidth": "8 Mbit/s"}), ("x", "s", {"bandwidth": "2 Mbit/s"})])
-    assert duration(timeline(graph=graph, network={"server": "s"}, d={"at": "x"})) == 1 + 1 + 4
+    graph = nx.DiGraph([("s", "x", {"bandwidth": "8 Mbit/s"}), ("x", "s", {"bandwidth": "2 Mbit/s", "latency": "3 s"})])
+    assert duration(timeline(graph=graph, network={"server": "s"}, d={"at": "x"})) == 1 + 1 + 4 + 3
 
 
 @pytest.mark.parametrize(
@@ -203,6 +203,9 @@ def test_devices_start_at_their_own_offsets(timeline, trace):
     [
         "10\t99\r\n11\t4\r\n\r\n13\t0\r\n14\t2\r\n",
         "\ufeffBus ride 3\ntime,rate\n10,99\n11,4\n13,0\n14,2\n,\n",
+        "# time_msec kbits/sec\n10000 1\n11000 4000\n13000 0\n14000 2000\n",
+        "t,bytes_per_second\n10,1\n11,500000\n13,0\n14,250000\n",
+        "A ride of 5 min\n10 99\n11 4\n13 0\n14 2\n",
         "# a comment\n10,0;99\n11;4,0\n13;0\n14;2",
         "time (ms), rate (kbit/s)\n10000, 1\n11000, 4000\n13000, 0\n14000, 2000\n",
     ],
@@ -218,6 +221,8 @@ def test_traces_as_people_save_them(trace, text):
         ("", "holds no trace"),
         ("0\n", "delivers nothing"),
         ("0 0\n5 0\n", "delivers nothing"),
+        ("Mbit/s\n5\n10\n", "its header says Mbit/s"),
+        ("time (s),rate (kbit)\n0,5\n1,5\n", "its header says kbit"),
         ("0 5\n", "delivers nothing"),
         ("5\n3\n", "line 2: time runs backwards"),
         ("0 1\n1 -1\n", "line 2: must be between"),

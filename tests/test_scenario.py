@@ -69,6 +69,24 @@ def test_later_wins_and_a_pinned_key_is_no_longer_swept():
     assert {v.scenario.training.lr for v in pinned} == {4}
 
 
+def test_taking_back_an_alternative_leaves_its_rival():
+    found = variants(training={"epochs": 5}, sweep={"training.steps": [20, "none"]})
+    assert [(v.scenario.training.epochs, v.scenario.training.steps) for v in found] == [(None, 20), (5, None)]
+
+
+def test_a_sweep_survives_an_override_of_its_tables_kind():
+    found = variants({"algorithm.kind": "fedprox"}, algorithm="fedavg", sweep={"algorithm.mu": [0.1, 1]})
+    assert [(v.scenario.algorithm.kind, v.scenario.algorithm.mu) for v in found] == [("fedprox", 0.1), ("fedprox", 1)]
+
+
+def test_an_override_of_one_variant_wins_over_its_sweep_and_must_name_one():
+    tables = {"variants": {"drop": {"training": {"epochs": 2}}, "wait": {}}, "sweep": {"training.lr": [1, 2]}}
+    found = variants({"variants.drop.training.lr": 9, "variants.drop.training.steps": 3}, **tables)
+    assert [(v.scenario.training.lr, v.scenario.training.steps) for v in found] == [(9, 3), (1, 10), (2, 10)]
+    with pytest.raises(InputError, match="did you mean drop"):
+        variants({"variants.dropp.training.lr": 9}, **tables)
+
+
 def test_overrides_apply_together_in_any_order():
     (variant,) = variants({"algorithm.mu": 0.5, "algorithm.kind": "fedprox", "training.lr": np.float32(0.5)})
     assert (variant.scenario.algorithm.kind, variant.scenario.algorithm.mu) == ("fedprox", 0.5)
@@ -166,6 +184,8 @@ def test_a_resolved_scenario_reads_back_as_itself():
         ({"d": {"battery": "1 Wh"}}, "devices.d.battery: has no effect"),
         ({"d": {"preset": "raspberry-pi4"}}, "did you mean raspberry-pi-4?"),
         ({"devices": {"d": {"count": 2}}}, "devices.d: needs a speed"),
+        ({"sweep": {"training.epochs": [1, 5], "training.steps": [3]}}, "sweep.training.epochs: is overruled"),
+        ({"devices": {"d": {"table": "~nobody-here/fleet.csv"}}}, "devices.d.table: ~nobody-here/fleet.csv: No such"),
         ({"module": "mlp"}, "model: must be a torch module"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

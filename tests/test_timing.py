@@ -5,6 +5,8 @@ import pytest
 from pytest import approx
 from scipy import stats
 
+from netfl import InputError
+
 SIGNIFICANCE = 1e-3
 ASYNC = {"protocol": "async", "algorithm": "fedasync"}
 
@@ -210,3 +212,17 @@ def test_evaluation_sees_the_model_and_bytes_of_its_instant(simulate):
 def test_default_evaluations(timeline):
     assert timeline(stop={"time": "50 s"}).metrics.time_s.tolist() == [i / 2 for i in range(101)]
     assert timeline(stop={"rounds": 250}).metrics["round"].tolist() == [*range(0, 250, 3), 250]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_evaluations_disturb_nothing_even_at_the_instant_of_other_events(timeline, seed):
+    tables = {"seed": seed, "d": {"count": 3}, "algorithm": {"kind": "fedbuff", "buffer": 2}, "stop": {"time": "20 s"}}
+    tables["protocol"] = {"kind": "async", "concurrency": 2, "aggregation_time": "1 s"}
+    often, once = (timeline(evaluation={"every": every}, **tables).tasks for every in ("1 s", "20 s"))
+    assert often.equals(once)
+
+
+def test_the_limit_on_evaluations_holds_without_a_stop_time(timeline, monkeypatch):
+    monkeypatch.setattr("netfl.engine.monitor.MOST_EVALUATIONS", 100)
+    with pytest.raises(InputError, match="evaluated 100 times"):
+        timeline(evaluation={"every": "1 ms"})

@@ -16,10 +16,11 @@ COLUMNS = {
     **{"uplink": RATE, "downlink": RATE, "latency": DELAY},
     **{"compute_power": POWER, "upload_power": POWER, "download_power": POWER, "battery": ENERGY},
 }
-# Columns of numbers that say nothing about a device's speed; the later ones are results in a clients.csv.
-HARMLESS = {"", "id", "no", "index", "name", "device", "device_id", "client", "client_id", "group"}
-HARMLESS |= {"edge", "erasure", "samples", "tasks", "aggregated", "weight", "accuracy", "energy_j"}
-FOOTERS = ("total", "totals", "sum", "mean", "average", "median")
+# Columns of numbers that say nothing about a device.
+IDS = {"", "id", "no", "index", "name", "device", "device_id", "client", "client_id", "group"}
+RESULTS = {"edge", "erasure", "samples", "tasks", "aggregated", "weight", "accuracy", "energy_j"}  # in a clients.csv
+GROUP_KEYS = {"preset", "offline", "availability", "count", "jitter", "slowdown", "failure", "cell", "channel"}
+_FOOTER = re.compile(r"(grand |sub)?(totals?|sum|mean|avg|average|median|min|max)[.:]?", re.IGNORECASE)
 _HEADING = re.compile(rf"({'|'.join(COLUMNS).replace('_', '[ _-]?')})(?![a-z])(.*)|(at)()|(flop)(_per_s)", re.I | re.S)
 
 
@@ -33,7 +34,7 @@ def read_table(path: Path, ignore: tuple[str, ...]) -> dict[str, Any]:
     top = named.index(max(named))
     header = sheet.rows[top][1]
     rows = [(line, cells) for line, cells in sheet.rows[top + 1 :] if cells != header]
-    _check_rows(rows, len(header))
+    _check_rows(rows, header)
     found = _columns(header, rows, {_plain(name) for name in ignore})
     sheet.settle_decimal_mark(cell(cells, i) for key, (i, _) in found.items() if key != "at" for _, cells in rows)
     table: dict[str, Any] = {}
@@ -70,6 +71,7 @@ def _heading(text: str) -> tuple[str, str] | None:
 
 def _columns(header: list[str], rows: list[Row], ignore: set[str]) -> dict[str, tuple[int, str]]:
     found: dict[str, tuple[int, str]] = {}
+    ignore = ignore | (RESULTS if "aggregated" in header else set())
     for index, text in enumerate(header):
         sample = next(filter(None, (cell(cells, index) for _, cells in rows)), "")
         if not sample or _plain(text) in ignore:
@@ -78,17 +80,24 @@ def _columns(header: list[str], rows: list[Row], ignore: set[str]) -> dict[str, 
             if heading[0] in found:
                 raise InputError(f"has two columns for {heading[0]}")
             found[heading[0]] = index, heading[1]
-        elif is_number(sample) and _plain(text) not in HARMLESS:  # passing over "upload" would leave links unlimited
+        elif _plain(text) in GROUP_KEYS:
+            raise InputError(f"column {text!r} can only be set for a whole group; set it there, or in ignore_columns")
+        elif _plain(text) not in IDS and any(is_number(cell(cells, index)) for _, cells in rows):
+            # Passing over a column called "upload" would leave the links unlimited.
             advice = hint(re.sub(r"\s*[(\[].*", "", text), [*COLUMNS, "at"])
             raise InputError(f"column {text!r} is unknown, and not in ignore_columns; {advice}")
     return found
 
 
-def _check_rows(rows: list[Row], width: int) -> None:
+def _check_rows(rows: list[Row], header: list[str]) -> None:
     if not rows:
         raise InputError("has no devices below its header")
+    if not _heading(header[0]) and not rows[-1][1][0] and len(rows) > 2 and all(cells[0] for _, cells in rows[:-1]):
+        raise InputError(
+            f"line {rows[-1][0]} alone has no {header[0] or 'name'}, so it may be a sum; name or remove it"
+        )
     for line, cells in rows:
-        if any(cells[width:]):
+        if any(cells[len(header) :]):
             raise InputError(f"line {line} has more cells than the header")
-        if (first := next(filter(None, cells))).lower().rstrip(":") in FOOTERS:
+        if _FOOTER.fullmatch(first := next(filter(None, cells))):
             raise InputError(f"line {line} ({first}) looks like a summary, not a device; remove it")

@@ -83,7 +83,7 @@ class Inbox:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._items: deque[Any] = deque()
+        self.items: deque[Any] = deque()
         self._reader: simpy.Event | None = None
 
     def put(self, item: object) -> None:
@@ -91,7 +91,7 @@ class Inbox:
             self._reader = None
             reader.succeed(item)
         else:
-            self._items.append(item)
+            self.items.append(item)
 
     def deliver(self, item: object) -> None:
         """`put` as the last act of an event. The reader would be next in any case, so it is resumed here."""
@@ -100,11 +100,11 @@ class Inbox:
             for resume in reader.callbacks:
                 resume(reader)
         else:
-            self._items.append(item)
+            self.items.append(item)
 
     def get(self) -> simpy.Event:
         event = simpy.Event(self._clock)
-        if self._items:
-            return event.succeed(self._items.popleft())
+        if self.items:
+            return event.succeed(self.items.popleft())
         self._reader = event
         return event

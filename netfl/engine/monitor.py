@@ -94,7 +94,11 @@ class Monitor:
         self.evaluate()
 
     def _watch(self) -> Process:
-        for time in self._times:
+        for count, time in enumerate(self._times):
+            if count == MOST_EVALUATIONS:
+                raise InputError(
+                    f"has evaluated {count:,} times, which is the limit; make it longer", "evaluation.every"
+                )
             yield Timer(self._clock, time - self._clock.now, Phase.EVALUATE).passive()
             self.evaluate()
 

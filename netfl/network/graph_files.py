@@ -49,12 +49,7 @@ def _gml(path: Path) -> nx.Graph:
 
 def _node_link(path: Path) -> nx.Graph:
     document = json.loads(read_text(path, MOST_BYTES))
-    graph = nx.node_link_graph(document | {"multigraph": True}, edges="links" if "links" in document else "edges")
-    places = {node: place for node, place in graph.nodes(data="pos") if place}
-    if any(not 0 <= degrees <= 1 for place in places.values() for degrees in place):  # not a drawing's unit square
-        for node, (longitude, latitude) in places.items():
-            graph.nodes[node].update({"longitude": longitude, "latitude": latitude} | graph.nodes[node])
-    return graph
+    return nx.node_link_graph(document | {"multigraph": True}, edges="links" if "links" in document else "edges")
 
 
 def folded(attributes: Mapping[Any, Any]) -> Attributes:

@@ -97,7 +97,7 @@ class Network:
         while (parent := tree.parent.get(node)) is not None:
             hop = (node, parent) if route.up else (parent, node)
             hops.append((hop, topology.bandwidth[hop]))
-            route.latency += topology.graph[node][parent]["latency"]
+            route.latency += topology.latency[hop]
             node = parent
         hops.append(((-1 - route.hub, int(route.up)), hubs[route.hub].bandwidth))
         # With one hub, all that crosses a link also crosses those nearer the hub, so only a narrower link can matter.

@@ -1,10 +1,11 @@
 """The `[network]` table."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from netfl.errors import InputError
 from netfl.network.generators import GENERATORS, GraphSettings
 from netfl.scenario.distributions import PerDevice, Spread
 from netfl.scenario.intervals import Intervals
@@ -26,12 +27,19 @@ class LinkSettings(Settings):
 
 
 class DefaultLink(Settings):
-    """Fills in what a link lacks. Each key is a value, a list, or a distribution drawn once for each link."""
+    """Fills in what a link lacks. Each key is a value, or a distribution drawn once for each link."""
 
     bandwidth: Annotated[PerDevice, Spread(Rate)] | None = None
     """In each direction."""
     latency: Annotated[PerDevice, Spread(Delay)] | None = None
     """One way. Without it, a link of a file that gives no latency, length or coordinates is an error."""
+
+    @model_validator(mode="after")
+    def _no_lists(self) -> Self:
+        for key, value in self:
+            if isinstance(value, list):
+                raise InputError("cannot be a list, since a graph's links have no order", key)
+        return self
 
 
 class Failure(Settings):

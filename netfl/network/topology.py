@@ -40,6 +40,7 @@ class Topology:
         self._labels = [str(node.get("label", node.get("name", ""))).strip() for node in attributes]
         self.graph: nx.Graph = nx.empty_graph(len(source))
         self.bandwidth: dict[tuple[int, int], float] = {}  # from one node to another
+        self.latency: dict[tuple[int, int], int] = {}
         links = [
             (self._numbers[str(a)], self._numbers[str(b)], link) for a, b, link in source.edges(data=True) if a != b
         ]
@@ -54,12 +55,13 @@ class Topology:
             self._add(a, b, bandwidth, ticks(latency), both_ways=not source.is_directed())
         for (a, b), bandwidth in list(self.bandwidth.items()):  # a directed link without a twin is still full duplex
             self.bandwidth.setdefault((b, a), bandwidth)
+            back = self.latency.setdefault((b, a), self.latency[a, b])
+            self.graph.add_edge(a, b, latency=(self.latency[a, b] + back) // 2)  # one route serves both directions
 
     def _add(self, a: int, b: int, bandwidth: float, latency: int, both_ways: bool) -> None:
         for ends in [(a, b), (b, a)][: 1 + both_ways]:
             self.bandwidth[ends] = self.bandwidth.get(ends, 0) + bandwidth
-        known = self.graph.get_edge_data(a, b, {"latency": latency})["latency"]
-        self.graph.add_edge(a, b, latency=min(known, latency))
+            self.latency[ends] = min(self.latency.get(ends, latency), latency)
 
     def name(self, node: int) -> str:
         return f"{self.ids[node]} ({self._labels[node]})" if self._labels[node] else self.ids[node]

@@ -16,8 +16,8 @@ from netfl.errors import InputError, blame
 from netfl.network.paths import exact_rate
 from netfl.scenario.files import Files
 from netfl.scenario.settings import OneOrMore, Settings
-from netfl.scenario.sheets import Row, Sheet, cell, is_number, unit_of
-from netfl.scenario.units import DELAY, RATE, Delay
+from netfl.scenario.sheets import Row, Sheet, cell, is_number
+from netfl.scenario.units import DELAY, RATE, SIZE, Delay
 
 MILLISECOND = SECOND // 1000
 PACKET_RATE = 1500 * 8 * 1000  # bit/s, of one Mahimahi packet in a millisecond
@@ -92,9 +92,27 @@ def read_trace(path: Path, scale: float = 1.0) -> Trace:
             raise InputError(
                 f"line {line} has {len(cells)} values; a trace has one on every line, or two on every line"
             )
-    header = " ".join(sheet.rows[first - 1][1]) if first else ""
-    times, rates = _mahimahi(rows) if width == 1 else _two_columns(sheet, rows, header)
+    _, header = max((row for row in sheet.rows[:first] + sheet.comments if row[0] < rows[0][0]), default=(0, []))
+    time_unit, rate_unit = _units(" ".join(header))
+    if width == 1 and (rate_unit or DELAY.units.get(time_unit, 0) not in (0, DELAY.units["ms"])):
+        raise InputError(f"one column is read as Mahimahi's milliseconds, but its header says {rate_unit or time_unit}")
+    times, rates = _mahimahi(rows) if width == 1 else _two_columns(sheet, rows, time_unit or "s", rate_unit or "Mbit/s")
     return Trace(times, [rate * scale for rate in rates])
+
+
+def _units(header: str) -> tuple[str, str]:
+    """The units of time and of rate that the line above the data names, if any. "5 min" belongs to a title."""
+    spelt = re.sub(
+        r"(?i)[ _]per[ _]|(?<=bit)_(?=s)|(?<=bits)_(?=s)| ?/ ?", "/", re.sub(r"\d[\d.,]* ?[^\W\d_]+", "", header)
+    )
+    words = re.findall(r"[^\W\d_]+(?:/[^\W\d_]+)?", re.sub(r"(?i)/sec(ond)?s?", "/s", spelt))
+    rate, size, time = (
+        next((word for word in words if word.lower() in {unit.lower() for unit in dimension.units}), "")
+        for dimension in (RATE, SIZE, DELAY)
+    )
+    if not rate and (unknown := size if len(size) > 1 else next((w for w in words if w.lower().endswith("/s")), "")):
+        raise InputError(f"its header says {unknown}, which is no rate that netfl knows; write it as in Mbit/s")
+    return time.lower(), rate
 
 
 def _mahimahi(rows: list[Row]) -> tuple[list[int], list[float]]:
@@ -113,16 +131,14 @@ def _mahimahi(rows: list[Row]) -> tuple[list[int], list[float]]:
     return [time * MILLISECOND for time in times.tolist()], rates[1:].tolist()
 
 
-def _two_columns(sheet: Sheet, rows: list[Row], header: str) -> tuple[list[int], list[float]]:
-    """A row's rate covers the interval that ends at that row. A header may name other units than s and Mbit/s."""
+def _two_columns(sheet: Sheet, rows: list[Row], time_unit: str, rate_unit: str) -> tuple[list[int], list[float]]:
+    """A row's rate covers the interval that ends at that row."""
     sheet.settle_decimal_mark(text for _, cells in rows for text in cells)
-    rate = re.search(r"(?<![a-z])[kmg]?(?:bit|byte|b)s?(?:/s|ps|_per_s|_s)\b", header, re.IGNORECASE)
-    time = re.search(r"(?<![a-z/])(?:ms|milliseconds|us|ns|min|minutes|hours)(?![a-z])", header, re.IGNORECASE)
     with blame("column 1"):
-        times = sheet.column(rows, 0, DELAY, time[0] if time else "s")
+        times = sheet.column(rows, 0, DELAY, time_unit)
         _check_rising(rows, np.array(times))
     with blame("column 2"):
-        rates = sheet.column(rows, 1, replace(RATE, least=0, unlimited=False), unit_of(rate[0]) if rate else "Mbit/s")
+        rates = sheet.column(rows, 1, replace(RATE, least=0, unlimited=False), rate_unit)
     return [ticks(time - times[0]) for time in times], rates[1:]
 
 

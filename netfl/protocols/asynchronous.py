@@ -60,7 +60,7 @@ class Places:
     def release(self, device: int) -> None:
         self._idle.append(device)
         self._free += 1
-        if self._clock.quiet():
+        if self._clock.quiet() and not self._server.inbox.items:
             self._fill(None)
         elif not self._filling:
             self._filling = Timer(self._clock, 0, Phase.START, self._fill)

@@ -14,6 +14,7 @@ from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
 from netfl.engine.random import Stream
 from netfl.engine.time import SECOND, ticks
+from netfl.errors import InputError
 from netfl.network.layout import Site
 from netfl.protocols.server import Server
 from netfl.protocols.synchronous import Rounds, until_online
@@ -68,6 +69,16 @@ class Hierarchical(Rounds):
         each = super().updates_per_round(rule, devices // len(self.edges) or 1)
         return each * sum(edge.edge_rounds or self.edge_rounds for edge in self.edges)
 
+    def check_regions(self, sizes: list[int]) -> None:
+        if (invited := self.invite or self.clients_per_round) and invited > max(sizes):
+            raise InputError(
+                f"counts for each edge, and none has more than {max(sizes)} devices", "protocol.clients_per_round"
+            )
+        if invited and self.draws_by_size and invited >= min(sizes):
+            raise InputError(
+                f"has no effect at an edge that invites all its {min(sizes)} devices", "protocol.selection"
+            )
+
     def _at(self, edge: EdgeSettings) -> Self:
         own = {"edge_rounds": edge.edge_rounds or self.edge_rounds, "deadline": edge.deadline or self.deadline}
         return self.model_copy(update=own)
@@ -81,11 +92,11 @@ class Hierarchical(Rounds):
             periods = [clock.process(edge.period()) for edge in edges]
             deadline = None
             if self.cloud_deadline:
-                deadline = Timer(clock, ticks(self.cloud_deadline), Phase.DEADLINE + 1, lambda _, p=periods: _cut(p))  # type: ignore[misc]
+                deadline = Timer(clock, ticks(self.cloud_deadline), Phase.APPLY + 1, lambda _, p=periods: _cut(p))  # type: ignore[misc]
             yield clock.all_of(periods)
             if deadline:
                 deadline.cancel()
-            yield from _average(cloud, [edge for edge in edges if edge.applied])
+            yield from _average(cloud, [edge for edge in edges if edge.applied], self.draws_by_size)
 
 
 def _cut(periods: list[simpy.Process]) -> None:
@@ -94,7 +105,7 @@ def _cut(periods: list[simpy.Process]) -> None:
             period.interrupt()
 
 
-def _average(cloud: Server, edges: list["Edge"]) -> Process:
+def _average(cloud: Server, edges: list["Edge"], drawn_by_size: bool) -> Process:
     """An edge counts for the devices that contributed to its model, so one edge round a period is plain FedAvg."""
     shares = []
     if edges:
@@ -103,6 +114,9 @@ def _average(cloud: Server, edges: list["Edge"]) -> Process:
         contributors = [list({task.device: task for task, _ in edge.applied}.values()) for edge in edges]
         weights = iter(cloud.rule.weigh([task for tasks in contributors for task in tasks]))
         shares = [sum(next(weights) for _ in tasks) for tasks in contributors]
+        if drawn_by_size:  # size counted only within each edge, and its sample stands for all its devices
+            held = [int(cloud.world.workload.samples[edge.devices].sum()) for edge in edges]
+            shares = [samples / sum(held) for samples in held]
         cloud.model = cloud.world.learner.average([edge.model for edge in edges], shares)
     cloud.conclude(
         (task, share * weight) for edge, share in zip(edges, shares, strict=True) for task, weight in edge.applied
@@ -116,7 +130,7 @@ class Edge(Server):
         super().__init__(cloud.world, cloud.rule, protocol)
         self.model, self.round, self.accepted = cloud.model, cloud.round, cloud.accepted
         self._sent = self._received = cloud.model
-        self._hub, self._protocol, self._devices = hub, protocol, devices
+        self._hub, self._protocol, self.devices = hub, protocol, devices
         self.applied: list[tuple[Task, float]] = []  # their fate is open until the cloud has this edge's model
 
     def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
@@ -133,7 +147,7 @@ class Edge(Server):
                 return
             for number in range(self._protocol.edge_rounds):
                 yield Timer(world.clock, 0, Phase.START + self._hub)
-                tasks = self._protocol.start_round(self, self._devices, draws.generator(self.round, self._hub, number))
+                tasks = self._protocol.start_round(self, self.devices, draws.generator(self.round, self._hub, number))
                 if not tasks:  # waiting for a device could hold up all the other edges for ever
                     break
                 yield from self._protocol.finish_round(self, tasks)

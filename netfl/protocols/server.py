@@ -41,6 +41,9 @@ class Protocol(Settings):
             if (wanted := getattr(self, key)) and wanted > devices:
                 raise InputError(f"is {wanted}, but the fleet has only {devices}", f"protocol.{key}")
 
+    def check_regions(self, sizes: list[int]) -> None:
+        """Given how many devices each edge server has."""
+
     def run(self, world: World, rule: Rule) -> Process:
         raise NotImplementedError
 

@@ -13,7 +13,9 @@ def check_comparable(scenarios: Sequence[Scenario], files: Files) -> None:
     if len({scenario.evaluation.on for scenario in scenarios}) > 1:
         raise InputError("must be the same in every run of a study", "evaluation.on")
     steps: dict[str, set[object]] = {
-        "batch size": {scenario.training.batch_size for scenario in scenarios},
+        "batch size": {
+            ("full", s.size) if s.training.batch_size == "full" else s.training.batch_size for s in scenarios
+        },
         "model": {scenario.model.model_dump_json(exclude={"payload"}) for scenario in scenarios},
     }
     priced = [

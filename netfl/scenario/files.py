@@ -1,5 +1,6 @@
 """The files that a scenario names. Each is read once for a whole study."""
 
+import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,9 @@ class Files:
         self._read: dict[Hashable, Any] = {}
 
     def path(self, name: str | Path) -> Path:
-        return self._folder / Path(name).expanduser()
+        if "\0" in str(name) or any(len(part.encode()) > 255 for part in Path(name).parts):
+            raise InputError("is not a valid path")
+        return self._folder / os.path.expanduser(name)  # noqa: PTH111  # unlike Path's, it leaves an unknown ~name alone
 
     def read(self, reader: Callable[..., T], name: str | Path, *options: Hashable) -> T:
         """`reader(path, *options)`, with the file's name on its errors."""

@@ -78,6 +78,7 @@ def read_study(
         for key in (*document, *changes):
             if key not in known:
                 raise InputError(f"unknown key; {hint(key, known)}", key)
+        own_changes = _take_variant_changes(changes, document.get("variants"))
         keys = StudyKeys.model_validate(merge(_take_study_keys(document), _take_study_keys(changes)))
         variants: list[Variant] = []
         for name, table in (keys.variants or {"base": {}}).items():
@@ -89,21 +90,28 @@ def read_study(
                     raise InputError("holds for the whole study, so that variants are paired", key)
             if (len(variants) + math.prod(map(len, sweep.values()))) * keys.repeats > MOST_RUNS:
                 raise InputError(f"variants, sweeps and repeats make more than {MOST_RUNS:,} runs")
-            variants += _expand(name, merge(document, own), sweep, changes, files)
+            variants += _expand(
+                name, merge(document, own), sweep, merge(changes, own_changes.get(name, {}), defaults=False), files
+            )
         check_comparable([variant.scenario for variant in variants], files)
         return Study(file, range(keys.seed, keys.seed + keys.repeats), variants, files)
 
 
 def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table, files: Files) -> Iterator[Variant]:
     def settle(point: Table) -> Any:
-        return merge(merge(base, nest(point)), changes)
+        # The overrides also come first, or one that changes a table's kind would wipe out the sweep inside it.
+        return merge(merge(merge(base, changes), nest(point)), changes)
 
     # A key that an override pins is no longer swept, or equal runs would carry different labels.
     sweep = {
         key: values for key, values in sweep.items() if any(settle({key: v}) != settle({}) for v in (..., *values))
     }
-    for values in itertools.product(*sweep.values()):
-        point = dict(zip(sweep, values, strict=True))
+    first = {key: values[0] for key, values in sweep.items()}
+    for key, values in sweep.items():
+        if all(settle(first | {key: value}) == settle(first) for value in (..., *values)):
+            raise InputError(f"is overruled by another key that {name} sweeps", f"sweep.{key}")
+    for combination in itertools.product(*sweep.values()):
+        point = dict(zip(sweep, combination, strict=True))
         shown = {
             key: json.dumps(v, ensure_ascii=False) if isinstance(v, list | dict) else v for key, v in point.items()
         }
@@ -132,6 +140,17 @@ def _sweep(table: Any) -> dict[str, list[Any]]:
         if len(set(map(str, values))) < len(values):
             raise InputError("lists a value twice", f"sweep.{key}")
     return sweep
+
+
+def _take_variant_changes(changes: Table, known: Any) -> dict[str, Table]:
+    """Overrides under `variants.NAME` win over that variant's sweeps, like any other."""
+    taken = {}
+    for name, table in changes["variants"].items() if isinstance(changes.get("variants"), dict) else ():
+        if isinstance(known, dict) and known and name not in known:
+            raise InputError(f"is not a variant of this scenario; {hint(name, known)}", f"variants.{name}")
+        if isinstance(table, dict):
+            taken[name] = {key: table.pop(key) for key in list(table) if key in Scenario.model_fields}
+    return taken
 
 
 def _take_study_keys(table: Table) -> Table:

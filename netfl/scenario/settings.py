@@ -60,7 +60,9 @@ class Settings(BaseModel):
     @classmethod
     def superseded(cls, base: dict[str, Any], override: dict[str, Any]) -> set[str]:
         """The keys of an earlier table that an override makes meaningless."""
-        return set(cls.alternatives) if override.keys() & cls.alternatives else set()
+        return (
+            set(cls.alternatives) if any(override.get(key) not in (None, "none") for key in cls.alternatives) else set()
+        )
 
     def refuse(self, *keys: str, because: str) -> None:
         """A setting that would be ignored is an error."""

@@ -40,8 +40,12 @@ class Sheet:
         else:
             reader = csv.reader(lines, delimiter=self._separator or ",", skipinitialspace=True, strict=True)
             rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        self.rows: list[Row] = []
+        self.comments: list[Row] = []
         try:
-            self.rows = [(line, cells) for line, cells in rows if not _blank_or_comment(cells, spaces)]
+            for row in rows:
+                if any(row[1]):
+                    (self.comments if _is_comment(row[1], spaces) else self.rows).append(row)
         except csv.Error as error:
             raise InputError(f"line {reader.line_num}: {error}") from None
         self._decimal = ""
@@ -87,10 +91,10 @@ class Sheet:
         return f"{number.replace(grouping, '').replace(',', '.')} {match[2] or unit}".strip()
 
 
-def _blank_or_comment(cells: list[str], spaces: bool) -> bool:
+def _is_comment(cells: list[str], spaces: bool) -> bool:
     """A lone "#" may head a table's column of row numbers, and "#N/A" is a value gone wrong."""
     filled = list(filter(None, cells))
-    return not filled or (" ".join(filled).startswith("# ") and (spaces or len(filled) == 1))
+    return " ".join(filled).startswith("# ") and (spaces or len(filled) == 1)
 
 
 def cell(cells: list[str], index: int) -> str:

@@ -110,6 +110,7 @@ def _pool(pool: Layer, x: Tensor) -> Tensor:
 
 _ELEMENTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh)
 _POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
+ON_IMAGES = (nn.Conv2d, *_POOLS)
 
 
 def leaves(module: nn.Module) -> Iterator[nn.Module]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -41,28 +42,43 @@ class Net:
         self.initial = State(torch.cat([p.detach().flatten() for p in self.parameters]), self.read_buffers())
 
     def _probe(self, dataset: Dataset) -> tuple[tuple[int, ...], int]:
-        """The shape in which the module takes a sample (flat, or as stored), and its layers' outputs for one."""
+        """The shape in which the module takes a sample, and the values that its layers output for one.
+
+        A module does not say what it takes, so the forms are tried in turn: flat, as stored, without a lone channel,
+        and the same as whole numbers, for an embedding.
+        """
+        shapes = [tuple(self._sample.shape[1:]), dataset.shape, dataset.shape[dataset.shape[0] == 1 :]]
         outputs: list[object] = []
         hooks = [layer.register_forward_hook(lambda *call: outputs.append(call[2])) for layer in self.module.modules()]
-        problem = ""
+        problems = []
         try:
-            for shape in dict.fromkeys([tuple(self._sample.shape[1:]), dataset.shape]):
+            for whole, shape in product(
+                [False, True][: 1 + bool((self._sample % 1 == 0).all())], dict.fromkeys(shapes)
+            ):
                 outputs.clear()
+                x = self._sample.view(1, *shape).repeat_interleave(2, 0)
                 try:
-                    with torch.no_grad(), seeded(0):
-                        scores = self.module.eval()(self._sample.view(1, *shape).repeat_interleave(2, 0))
-                except (RuntimeError, ValueError, IndexError) as error:
-                    problem = str(error).partition("\n")[0]
+                    with torch.no_grad():
+                        scores = self.module.eval()(x.long() if whole else x)
+                except Exception as error:  # whatever the user's code raises for a wrong shape
+                    problems.append(str(error).partition("\n")[0] or type(error).__name__)
                     continue
-                if isinstance(scores, Tensor) and scores.ndim == 2 and len(scores) == 2:
-                    if scores.shape[1] < dataset.classes:
-                        raise InputError(f"has {scores.shape[1]} outputs, but the data have {dataset.classes} classes")
-                    return shape, sum(output.numel() for output in outputs if isinstance(output, Tensor)) // 2
-                problem = "it must return one row of class scores for each sample"
+                if not (isinstance(scores, Tensor) and scores.ndim == 2 and len(scores) == 2):
+                    problems.insert(0, "it must return one row of class scores for each sample")
+                    continue
+                if scores.shape[1] < dataset.classes:
+                    raise InputError(f"has {scores.shape[1]} outputs, but the data have {dataset.classes} classes")
+                if whole:
+                    self.module.register_forward_pre_hook(lambda _, inputs: inputs[0].long())
+                return shape, sum(output.numel() for output in outputs if isinstance(output, Tensor)) // 2
         finally:
             for hook in hooks:
                 hook.remove()
-        raise InputError(f"does not take samples of shape {dataset.shape}, flat or as they are: {problem}")
+        raise InputError(f"does not take samples of shape {dataset.shape}, flat or as they are: {problems[0]}")
+
+    def pair(self) -> Tensor:
+        """A batch to try the module on."""
+        return self._sample.view(1, *self.shape).repeat_interleave(2, 0).to(self.parameters[0].dtype)
 
     def _buffers(self) -> list[Tensor]:
         return [self.module.get_buffer(name) for name in self._buffer_names]  # by name: a module may rebind one
@@ -96,7 +112,7 @@ class Net:
             seeded(0),
             FlopCounterMode(display=False) as counter,
         ):
-            self.module.eval()(self._sample.view(1, *self.shape).repeat_interleave(2, 0)).sum().backward()
+            self.module.eval()(self.pair()).sum().backward()
         self.module.zero_grad()
         if not counter.get_total_flops():
             raise InputError("torch counts no operations in this model; give devices a sample_time", "model")

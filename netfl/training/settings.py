@@ -105,8 +105,8 @@ class Training(Settings):
     def _consistent(self) -> Self:
         if self.optimizer == "adam" and self.momentum:
             self.refuse("momentum", because="on adam")
-        if self.batch_size == "full" and self.scale_short_batches:
-            self.refuse("scale_short_batches", because="on full batches")
+        if self.scale_short_batches and (self.batch_size == "full" or self.optimizer == "adam"):
+            self.refuse("scale_short_batches", because="on full batches, or on adam, which ignores a gradient's scale")
         return self
 
     def step_size(self, updates: int) -> float:

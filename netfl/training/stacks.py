@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from netfl.training.layers import Slot, has_hooks, leaves, pooling_first, stacked
+from netfl.training.layers import ON_IMAGES, Slot, has_hooks, leaves, pooling_first, stacked
 from netfl.training.net import Net, State
 
 
@@ -32,10 +32,16 @@ def why_unstackable(net: Net) -> str | None:
         return "it shares weights between layers"
     if len(used) != len(net.parameters):
         return "it has frozen layers"
+    if any(parameter._backward_hooks for parameter in used):
+        return "it has gradient hooks"
     slots: dict[Tensor, Slot] = {parameter: Slot(parameter, parameter) for parameter in used}
+    x = net.pair()
     for layer in layers:
         if has_hooks(layer) or not stacked(layer, slots, torch.empty(0)):
             return f"{type(layer).__name__} has no stacked form"
+        if isinstance(layer, ON_IMAGES) and x.ndim != 4:
+            return f"{type(layer).__name__} is given samples without channels"
+        x = layer(x)
     return "it has buffers" if len(net.initial.buffers) else None
 
 
@@ -105,11 +111,13 @@ class Single:
         scores: Tensor = self._net.module(x[0])
         while self._spared:
             self._spared.pop().train()
-        return scores.unsqueeze(0)
+        return scores.reshape(1, x.shape[1], -1)  # a model may squeeze a batch of one
 
     def backward(self, losses: Tensor, weights: Tensor) -> None:
         gradients = torch.autograd.grad(losses, self._net.parameters, weights, materialize_grads=True)
-        for slot, gradient in zip(self.slots, gradients, strict=True):
+        for slot, parameter, gradient in zip(self.slots, self._net.parameters, gradients, strict=True):
+            if parameter.data_ptr() != slot.value.data_ptr():  # the module rebound it, as a max-norm constraint does
+                parameter.data = slot.value.copy_(parameter.detach()).view(parameter.shape)
             slot.accumulate(gradient)
 
     def buffers(self) -> Tensor:

@@ -1,0 +1,83 @@
+"""Modules as users write them."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import weights
+from torch import nn
+
+from netfl import InputError
+
+TWO_ROUNDS = {
+    "d": {"count": 2},
+    "training": {"epochs": 1, "batch_size": 359},
+    "stop": {"rounds": 2},
+}  # 719 = 2 * 359 + 1
+
+
+class Renormed(nn.Linear):
+    def forward(self, x):
+        self.weight.data = torch.renorm(self.weight.data, 2, 0, 1e9)
+        return super().forward(x)
+
+
+class Squeezed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
+class WantsImages(nn.Linear):
+    def forward(self, x):
+        assert x.ndim == 4
+        return super().forward(x.flatten(1))
+
+
+@pytest.mark.parametrize("layer", [Renormed, Squeezed, WantsImages])
+def test_habits_that_change_no_value_change_no_result(simulate, layer):
+    odd, plain = (weights(simulate(module=lambda c=cls: c(64, 10), **TWO_ROUNDS)) for cls in (layer, nn.Linear))
+    torch.testing.assert_close(odd, plain)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(nn.Unflatten(1, (8, 8)), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(16, 10)),
+        lambda: nn.Sequential(nn.Conv1d(8, 4, 3), nn.Flatten(), nn.Linear(24, 10)),
+        lambda: nn.utils.spectral_norm(nn.Linear(64, 10)),
+        lambda: nn.Sequential(nn.LazyLinear(10)),
+    ],
+)
+def test_they_learn_and_start_afresh_for_each_seed(simulate, build):
+    losses = simulate(module=build, repeats=2, **TWO_ROUNDS).metrics.groupby("seed").loss
+    assert (losses.last() < losses.first()).all()
+    assert losses.first().nunique() == 2
+
+
+def test_tokens_reach_an_embedding(simulate):
+    tokens = np.random.default_rng(0).integers(5, size=(400, 3))
+    results = simulate(
+        module=lambda: nn.Sequential(nn.Embedding(5, 4), nn.Flatten(), nn.Linear(12, 5)),
+        arrays=(tokens, tokens[:, 0]),
+        stop={"rounds": 20},
+    )
+    assert results.summary.accuracy[0] > 0.95
+
+
+def test_gradient_hooks_are_obeyed_or_refused(simulate):
+    def frozen_by_hooks():
+        module = nn.Sequential(nn.Linear(64, 10))
+        for parameter in module.parameters():
+            parameter.register_hook(torch.zeros_like)
+        return module
+
+    assert simulate(module=frozen_by_hooks).metrics.loss.nunique() == 1
+    with pytest.raises(InputError, match="gradient hooks"):
+        simulate(module=frozen_by_hooks())
+
+
+def test_a_function_that_reuses_a_layer_leaks_nothing_between_runs(simulate):
+    shared = nn.Linear(64, 10)
+    before = shared.weight.clone()
+    metrics = simulate(module=lambda: nn.Sequential(shared), repeats=2).metrics
+    assert metrics.groupby("seed").loss.first().nunique() == 1
+    assert torch.equal(shared.weight, before)
