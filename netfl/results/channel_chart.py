@@ -63,7 +63,7 @@ def plot(table: pd.DataFrame, heading: str, folder: Path) -> None:
         "Share of values that lose the bit": {c: str(c).replace("_", " ") + " (top)" * (c == "bit_1") for c in shown},
         "Normalised squared error": {"nmse_uniform": "uniform values", "nmse_laplace": "Laplace values"},
     }
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(STYLE | {"text.parse_math": True}):  # type: ignore[arg-type]
         figure = Figure((7.5, 3.2), layout="constrained")
         figure.suptitle(heading)
         for axes, (label, lines) in zip(
@@ -74,5 +74,5 @@ def plot(table: pd.DataFrame, heading: str, folder: Path) -> None:
                 axes.plot(table.erasure, seen, color=COLOURS[i], linestyle=DASHES[i % len(DASHES)], label=name)
             axes.set(xlabel="Erasure rate", ylabel=label, yscale="log", xlim=(0, 1))
             axes.grid(color="0.92", linewidth=0.6)
-            axes.legend(frameon=False)
+            axes.legend(frameon=False, loc="lower right")
         save(figure, folder / "channel")

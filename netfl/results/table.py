@@ -46,8 +46,8 @@ def comparison(summaries: Mapping[str, Rows]) -> RenderableType:
         if not label.endswith("(genie bound)")
     }
     if len(times) > 1 and len(targets) == 1 and (reached := [time for time in times.values() if time >= 0]):
-        first = "; ".join(label for label, time in times.items() if time == min(reached))
-        remarks.append(f"First to the target on average: {first}.")
+        first = [label for label, time in times.items() if time == min(reached)]
+        remarks += [f"First to the target on average: {first[0]}."] * (len(first) == 1)
     return Group(table, *map(Text, remarks))
 
 
@@ -62,7 +62,8 @@ def _spread(values: np.ndarray, form: str, unit: str) -> str:
 
 
 def _seconds(values: np.ndarray) -> str:
-    return _spread(values, ",.0f" if values.mean() >= 100 else ".1f" if values.mean() >= 10 else ".3g", " s")
+    decimals = np.clip(2 - np.floor(np.log10(values.mean() or 1)), 0, 9)  # three digits of the mean
+    return _spread(values, f",.{decimals:.0f}f", " s")
 
 
 def _time_to_target(rows: Rows) -> str:
