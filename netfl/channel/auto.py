@@ -18,7 +18,9 @@ from netfl.channel.scheme import Mix, Scheme
 CHOICE_BITS = 16  # in the header
 MOST_BITS = 24  # all that a 32-bit float holds
 CLIPS = np.array([1, 1.5, 2, 3, 4, 6, 8, 12, 16, np.inf])  # in each tensor's root mean square
-SAMPLE = 512
+SAMPLE = 1024
+MOST_GAIN = 1.5
+FILLS = ("drop", "midpoint")  # on a tie, the one that a loss too rare to measure hurts least
 # Maximum likelihood never loses a bit that another decoder finds, so it stands in for those.
 FAMILIES = (("polar", "ml"), ("ldpc", "ml"), ("repetition", None))
 
@@ -50,39 +52,52 @@ def _options(length: int, expected: Mix) -> list[Options]:
     ]
 
 
-def choose(
-    x: Values, sizes: Sequence[int], length: int, expected: Mix, rng: np.random.Generator
-) -> tuple[Scheme, float, Values]:
-    """The scheme, the clip in root mean squares, and each tensor's range."""
+class Choice(NamedTuple):
+    error: float  # expected, over the update's energy
+    scheme: Scheme
+    clip: float  # in root mean squares
+    ranges: Values  # of each tensor
+    gain: float  # the header holds the ranges times this
+
+
+def choose(x: Values, sizes: Sequence[int], length: int, expected: Mix, rng: np.random.Generator) -> Choice:
     parts = tensors(x, sizes)
-    rms = np.array([np.sqrt(np.square(part, dtype=float).mean()) for part in parts])
-    ranges = np.minimum(np.outer(np.minimum(CLIPS, 1e30), rms), peaks(x, sizes))  # [clip, tensor]
+    energies = np.array([np.square(part, dtype=float).sum() for part in parts])
+    ranges = np.minimum(np.outer(np.minimum(CLIPS, 1e30), np.sqrt(energies / sizes)), peaks(x, sizes))  # [clip, tensor]
     # The few largest values make the clipping error, so that is summed over all; the rest is judged on a sample.
-    beyond = [np.abs(part[np.abs(part) > least]) for part, least in zip(parts, ranges[0], strict=True)]
-    clipping = np.array(
-        [sum(np.square(b[b > r] - r).sum() for b, r in zip(beyond, row, strict=True)) for row in ranges]
-    ) / len(x)
+    clipping = np.zeros((2, len(CLIPS)))  # its energy, and its part along x
+    for part, reaches in zip(parts, ranges.T, strict=True):
+        large = np.abs(part).astype(float)
+        for clip, reach in enumerate(reaches):
+            large = large[large > reach]
+            clipping[:, clip] += np.square(large - reach).sum(), ((reach - large) * large).sum()
     drawn = rng.integers(len(x), size=SAMPLE) if len(x) > SAMPLE else np.arange(len(x))
     reach = ranges[:, np.searchsorted(np.cumsum(sizes), drawn, "right")]  # [clip, sample]
-    place = (np.divide(x[drawn], reach, out=np.zeros_like(reach), where=reach > 0).clip(-1, 1) + 1) / 2
-    dither, best = rng.random(len(drawn)), []
+    dither, energy, choices = rng.random(len(drawn)), energies.sum() or 1, []
     for options in _options(length, expected):
-        errors = clipping + _errors(options, place, reach, dither)
-        fill, code, clip = np.unravel_index(errors.argmin(), errors.shape)
-        best.append((errors.min(), Scheme(options.schemes[code].code, ("midpoint", "drop")[fill], expected), clip))
-    _, scheme, clip = min(best, key=lambda choice: choice[0])
-    return scheme, float(CLIPS[clip]), ranges[clip].astype(np.float32)
+        error, along = (clipping[:, None, None] + len(x) * _damage(options, x[drawn], reach, dither)) / energy
+        # Clipping and lost bits shorten the update. The least error alone would prefer that, and slow the training.
+        gain = 1 / np.clip(1 + along, 1 / MOST_GAIN, MOST_GAIN)
+        errors = gain**2 * np.maximum(error - along**2, 0) + (1 - gain * (1 + along)) ** 2
+        best = fill, code, clip = tuple(map(int, np.unravel_index(errors.argmin(), errors.shape)))
+        scheme = Scheme(options.schemes[code].code, FILLS[fill], expected)
+        choices.append(Choice(errors[best], scheme, CLIPS[clip], ranges[clip].astype(np.float32), float(gain[best])))
+    return min(choices, key=lambda choice: choice.error)
 
 
-def _errors(options: Options, place: Floats, reach: Floats, dither: Floats) -> Floats:
-    """`[fill, code, clip]`: the mean squared error, of values at these places in their ranges, over all erasures."""
+def _damage(options: Options, x: Values, reach: Floats, dither: Floats) -> Floats:
+    """`[2, fill, code, clip]`: what rounding and erasures add to the mean squared error, and to its part along x."""
     bits = options.schemes[0].code.bits
     top, worth = 2**bits - 1, 2 ** np.arange(bits)[::-1]
-    levels, step = np.minimum(place * top + dither, top).astype(np.int64), 2 * reach / top
-    rounding = np.square((levels - place * top) * step).mean(1)
-    # A lost bit becomes one half, and so errs by half its worth, upwards or downwards.
-    halves = ((levels[..., None] & worth) - worth / 2) * step[..., None]
-    midpoint = np.einsum("sij,cij->sc", options.lost_together, halves.swapaxes(1, 2) @ halves) / place.shape[1]
+    clipped, step = np.clip(x, -reach, reach), 2 * reach / top
+    place = np.divide(clipped + reach, step, out=np.zeros_like(step), where=step > 0)
+    levels = np.minimum(place + dither, top).astype(np.int64)
+    rounding = np.square((levels - place) * step).mean(1)
     odds = (1 - options.clean) / np.maximum(options.clean, 1e-30)
     drop = np.outer(odds, np.square(levels * step - reach).mean(1))
-    return rounding + np.stack([midpoint, drop])
+    # A lost bit becomes one half, and so errs by half its worth, upwards or downwards.
+    halves = (worth / 2 - (levels[..., None] & worth)) * step[..., None]
+    midpoint = np.einsum("sij,cij->sc", options.lost_together, halves.swapaxes(1, 2) @ halves) / len(x)
+    pull = np.einsum("sjj,cnj->scn", options.lost_together, halves)  # the mean error of each value
+    midpoint += 2 * (pull * (clipped - x)).mean(2)
+    return np.array([[rounding + drop, rounding + midpoint], [0 * drop, (pull * x).mean(2)]])

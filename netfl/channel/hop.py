@@ -39,16 +39,16 @@ class Coding:
         rng, channel, ranges = np.random.default_rng(self.seed), self.channel, peaks(x, sizes)
         if not np.isfinite(ranges).all():  # clipping would pass a diverged update off as a sound one
             return np.full_like(x, np.nan), {}
-        clip = np.inf
+        clip, gain = np.nan, 1.0
         if channel.code == "auto":
-            scheme, clip, ranges = auto.choose(x, sizes, self.length, self.expected, rng)
+            _, scheme, clip, ranges, gain = auto.choose(x, sizes, self.length, self.expected, rng)
         else:
             scheme = channel.scheme(self.length, self.bits, self.expected)
         low, high = channel.range or (-1, 1)
         sent = x if channel.range else scaled(x, sizes, ranges, divide=True)
         received = scheme.send(sent, low, high, self.met, rng)
         code = scheme.code
-        return received if channel.range else scaled(received, sizes, ranges), {
+        return received if channel.range else scaled(received, sizes, ranges * gain), {
             **{
                 "code": code.name,
                 "length": code.length,
@@ -56,7 +56,7 @@ class Coding:
                 "decoder": code.decoder,
                 "fill": scheme.fill,
             },
-            "clip_rms": clip if channel.code == "auto" else np.nan,
+            "clip_rms": clip,
             "clipped_share": (np.count_nonzero(sent < low) + np.count_nonzero(sent > high)) / len(x),
             "erasure": sum(share * erasure for share, erasure in self.met),
         }
