@@ -63,9 +63,9 @@ def simulate(
         study = _read(scenario, assignments)
         from rich.console import Console
 
+        from netfl.inputs import Inputs
         from netfl.results.progress import showing_progress
         from netfl.results.table import comparison
-        from netfl.run import Inputs
         from netfl.study import run_study
 
         with showing_progress(len(study.variants) * len(study.seeds)) as progress:
@@ -82,7 +82,7 @@ def check(scenario: ScenarioFile, assignments: Assignments = None) -> None:
     """Check a scenario and its data, and list its runs."""
     with _plain_errors():
         study = _read(scenario, assignments)
-        from netfl.run import Inputs
+        from netfl.inputs import Inputs
         from netfl.study import check_study
 
         check_study(study, Inputs(study.files))

@@ -1,71 +1,24 @@
 """One run: a scenario and a seed, with the clock and the arithmetic wired together."""
 
-import copy
 from collections.abc import Callable
 
-import networkx as nx
 import numpy as np
-from torch import nn
 
 from netfl.channel.hop import Payload
-from netfl.data.dataset import Dataset
 from netfl.devices.compute import Workload, seconds_for
 from netfl.devices.fleet import Fleet
 from netfl.engine.learner import Learner
 from netfl.engine.random import Stream
-from netfl.errors import InputError, blame
+from netfl.errors import InputError
+from netfl.inputs import Inputs
 from netfl.network.layout import Layout
 from netfl.protocols.world import World
 from netfl.results.record import Record, make_record
-from netfl.scenario.files import Files
 from netfl.scenario.schema import Scenario
 from netfl.training.learner import TorchLearner
-from netfl.training.net import Net, seeded
 from netfl.wiring import wire
 
-UserModel = nn.Module | Callable[[], nn.Module]
 BYTES_PER_VALUE = 4
-
-
-class Inputs:
-    """The data, model and graph of a study's runs: what Python handed over, or else what each scenario names."""
-
-    def __init__(
-        self, files: Files, model: UserModel | None = None, data: Dataset | None = None, graph: nx.Graph | None = None
-    ) -> None:
-        self.files, self.model, self.data, self.graph = files, model, data, graph
-        self._made: set[nn.Parameter] = set()
-        self._loaded: tuple[object, Dataset] | None = None
-
-    def dataset(self, scenario: Scenario, seed: int) -> Dataset:
-        if self.data:
-            return self.data
-        source = scenario.data.source(scenario.size, seed)
-        if not self._loaded or self._loaded[0] != source:
-            self._loaded = source, scenario.data.load(self.files, scenario.size, seed)
-        return self._loaded[1]
-
-    def net(self, scenario: Scenario, dataset: Dataset, seed: int) -> Net:
-        with blame("model"), seeded(Stream(seed, "model").bits()):
-            if self.model is None:
-                return Net(scenario.model.build(dataset.shape, dataset.classes), dataset)
-            module = self.model if isinstance(self.model, nn.Module) or not callable(self.model) else self.model()
-            if not isinstance(module, nn.Module):
-                raise InputError("must be a torch module, or a function that returns one")
-            # A module that outlives this run, or shares layers with an earlier one, must not be trained in place.
-            parameters = set(module.parameters())
-            reused, self._made = module is self.model or not parameters.isdisjoint(self._made), parameters
-            return Net(_copy(module) if reused else module, dataset)
-
-
-def _copy(module: nn.Module) -> nn.Module:
-    advice = "pass a function that builds a new one"
-    if any(parameter._backward_hooks for parameter in module.parameters()):
-        raise InputError(f"has gradient hooks, which a copy would lose; {advice}")
-    try:
-        return copy.deepcopy(module)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"cannot be copied for each run ({str(error)[:80]}); {advice}") from None
 
 
 class Run:

@@ -12,23 +12,16 @@ import networkx as nx
 import pandas as pd
 import torch
 
-from netfl.data.dataset import Dataset, from_arrays
-from netfl.errors import InputError, blame
+from netfl.errors import blame
+from netfl.inputs import Inputs, UserModel
 from netfl.results.files import Results, claim_folder, folder_names, load_results, write_run, write_summary
 from netfl.results.record import GENIE
-from netfl.run import Inputs, Run, UserModel
-from netfl.scenario.reading import Study, read_study
-from netfl.scenario.schema import Scenario
+from netfl.run import Run
+from netfl.scenario.reading import Study, Variant, read_study
 
 Summaries = dict[str, list[dict[str, Any]]]  # for each variant's label, a row for each seed
 Progress = Callable[[str, float], None]  # the run at hand, and how many runs are done, in fractions
 SUMMARY_PERIOD_S = 5
-# The keys of a table that still count when Python hands over the model, the data or the graph.
-KEPT = {
-    "model": {"payload"},
-    "data": {"partition", "speed_correlation"},
-    "network": {"server_bandwidth", "default_link", "server", "failures", "channels"},
-}
 
 
 def simulate(
@@ -54,40 +47,21 @@ def simulate(
         timing_only: run the clock without training.
     """
     study = read_study(scenario, overrides, {"model": "linear"} if model is not None else None)
-    if not isinstance(network, nx.Graph | None):
-        raise InputError("must be a networkx graph", "network")
-    inputs = Inputs(study.files, model, None if data is None else _dataset(data), network)
+    inputs = Inputs(study.files, model, data, network)
     return load_results(run_study(study, inputs, out, timing_only)[0])
-
-
-def _dataset(data: Any) -> Dataset:
-    with blame("data"):
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise InputError("must be (x, y) or ((x, y), (test_x, test_y))")
-        split = all(isinstance(part, tuple) and len(part) == 2 for part in data)
-        return from_arrays(*data) if split else from_arrays((data[0], data[1]))
 
 
 def check_study(study: Study, inputs: Inputs, timing_only: bool = False) -> None:
     """Build each variant once, so that no error waits for the runs before it."""
-    for table in _replaced(inputs):
-        if len({getattr(v.scenario, table).model_dump_json(exclude=KEPT[table]) for v in study.variants}) > 1:
-            with blame(study.file):
-                raise InputError(f"differs between the runs, but {table}= replaces it in all of them", table)
+    with blame(study.file):
+        inputs.check_replaced([variant.scenario for variant in study.variants])
     for variant in study.variants:
         s = variant.scenario
-        drawn = s.network.graph or (
-            s.network.default_link and s.protocol.sites
-        )  # and may then fail for some seeds only
+        # A graph, or the latencies that assign devices to edges, may be drawn, and then fail for some seeds only.
+        drawn = s.network.graph or (s.network.default_link and s.protocol.sites)
         for seed in study.seeds if drawn else study.seeds[:1]:
             with blame(study.place(variant)):
                 Run(variant.scenario, seed, inputs, timing_only)
-
-
-def _replaced(inputs: Inputs) -> list[str]:
-    return [
-        table for table, given in zip(KEPT, (inputs.model, inputs.data, inputs.graph), strict=True) if given is not None
-    ]
 
 
 def run_study(
@@ -111,7 +85,7 @@ def run_study(
                 with blame(study.place(variant)):
                     record = Run(variant.scenario, seed, inputs, timing_only).execute(report)
                 run = f"runs/{name}/seed-{seed}"
-                write_run(folder / run, record, _identity(variant.name, variant.point, seed, variant.scenario, inputs))
+                write_run(folder / run, record, _identity(variant, seed, inputs))
                 rows.append(
                     {"variant": variant.name, **swept, **variant.point, "seed": seed, **record.summary, "folder": run}
                 )
@@ -135,10 +109,6 @@ def _report(progress: Progress, run: str, done: int, fraction: float) -> None:
     progress(run, done + fraction)
 
 
-def _identity(name: str, point: dict[str, Any], seed: int, scenario: Scenario, inputs: Inputs) -> dict[str, Any]:
-    table = scenario.as_table()
-    for key in _replaced(inputs):
-        table[key] = {"given": "from Python"} | {
-            inner: value for inner, value in table[key].items() if inner in KEPT[key]
-        }
-    return {"variant": name, "sweep": point, "seed": seed, "scenario": table, "threads": torch.get_num_threads()}
+def _identity(variant: Variant, seed: int, inputs: Inputs) -> dict[str, Any]:
+    about = {"variant": variant.name, "sweep": variant.point, "seed": seed}
+    return about | {"scenario": inputs.described(variant.scenario), "threads": torch.get_num_threads()}

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from netfl.channel.catalogue import bit_counts
 from netfl.channel.hop import Payload
 from netfl.channel.scheme import Scheme
 from netfl.channel.settings import Channel
@@ -31,9 +32,14 @@ def wire(
                 groups[number] = _channel(scenario, group.channel if isinstance(group.channel, dict) else {}, fading)
             elif fading:
                 raise InputError("is required: fading erases bits, so say how they are protected")
+            if channel := groups.get(number):
+                rates = [fleet.uplink, fleet.downlink][: 1 + channel.downlink]
+                _check_links(channel, group.count, max(rate[fleet.slices[number]].max() for rate in rates))
     for link, entry in layout.channels.items():
         with under("network.channels.channel"):
+            a, b = link
             links[link] = _channel(scenario, entry.channel, False)
+            _check_links(links[link], 1, max(layout.topology.bandwidth[a, b], layout.topology.bandwidth[b, a]))
     used = [*groups.values(), *links.values()]
     if scenario.channel and not used:
         raise InputError("has no effect, since every group has channel = false", "channel")
@@ -74,6 +80,13 @@ def _channel(scenario: Scenario, override: dict[str, Any], fading: bool) -> Chan
     return channel
 
 
+def _check_links(channel: Channel, count: int, fastest: float) -> None:
+    if isinstance(channel.erasure, list) and len(channel.erasure) > count:
+        raise InputError(f"lists {len(channel.erasure)} values for {count} link{'s' * (count > 1)}", "erasure")
+    if channel.bursts and fastest == np.inf:
+        raise InputError("needs a link with a finite rate: on an unlimited one a message takes no time", "bursts")
+
+
 def _allocated(medium: Medium, scenario: Scenario, payload: Payload) -> tuple[Medium, dict[str, float]]:
     channel, rounds = medium.channel, scenario.stop.rounds
     assert channel.allocation
@@ -83,9 +96,7 @@ def _allocated(medium: Medium, scenario: Scenario, payload: Payload) -> tuple[Me
         )
 
     def scheme(length: int, bits: int) -> Scheme | None:
-        return (
-            channel.scheme(length, bits, medium.mean_mix()) if bits <= length - 2 * (channel.code == "ldpc") else None
-        )
+        return channel.scheme(length, bits, medium.mean_mix()) if bits in bit_counts(channel.code, length) else None
 
     clients = scenario.protocol.updates_per_round(scenario.algorithm, scenario.size)
     lr = np.array([scenario.training.step_size(round * clients) for round in range(rounds)])

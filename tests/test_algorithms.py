@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from netfl.algorithms import ALGORITHMS
 from netfl.algorithms.staleness import Constant, Hinge, Polynomial
-from netfl.run import Inputs, Run
+from netfl.inputs import Inputs
+from netfl.run import Run
 from netfl.scenario.reading import read_study
 
 SKEWED = {"partition": {"kind": "dirichlet", "alpha": 0.5}}

@@ -1,5 +1,6 @@
 """Channels on the clock and in training. Unless changed, a message is 1 MB: 250,000 values, or 8 Mbit uncoded."""
 
+import json
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ from pandas.testing import assert_frame_equal
 from pytest import approx
 from scipy import stats
 
+import netfl
 from netfl import InputError
 from netfl.channel.catalogue import make_code
 from netfl.network.cell import Cell
@@ -101,9 +103,9 @@ def test_a_clean_fine_channel_changes_nothing_and_a_dead_one_everything(simulate
     fine = {"erasure": 0, "code": "none", "bits": 32, "downlink": True}
     plain = common | ({"network": tables["network"] | {"channels": "none"}} if "network" in tables else {})
     torch.testing.assert_close(weights(simulate(channel=fine, **common)), weights(simulate(**plain)), rtol=0, atol=1e-5)
-    dead = simulate(channel={"erasure": 1}, **common)
+    dead = simulate(channel={"erasure": 1, "fill": "drop"}, **common)
     assert dead.metrics.loss.tolist() == approx([dead.metrics.loss[0]] * 7, abs=1e-5)
-    assert dead.summary.update_nmse[0] == approx(1)
+    assert dead.summary.update_nmse[0] == approx(1)  # the edge has only zeros to lose
 
 
 def test_a_lossy_downlink_damages_the_start_but_not_the_servers_model(simulate):
@@ -116,7 +118,7 @@ def test_bursts_follow_their_chain(simulate):
     channel = {"erasure": 0.1, "bursts": {"good": "3 s", "bad": "1 s", "erasure": 0.9}, "code": "none"}
     brief, long = (
         simulate(channel=channel, d={"count": 20, "uplink": rate}, stop={"rounds": 20}).messages
-        for rate in ("inf", "10 kbps")
+        for rate in ("1 Tbps", "10 kbps")
     )
     assert set(brief.erasure) == {0.1, 0.9}
     assert brief.erasure.mean() == approx(0.3, abs=0.06)
@@ -170,6 +172,44 @@ def test_retransmission_is_exact_and_the_same_without_training(simulate, kind):
     assert_frame_equal(results.tasks, simulate(channel=channel, timing_only=True, **tables).tasks)
     torch.testing.assert_close(weights(results), weights(simulate(**tables)))
     assert (results.summary.update_nmse[0], results.tasks.bytes_up.min() > 1.2e6) == (0, True)
+
+
+def test_frames_stay_below_capacity_on_a_very_bad_link(timeline):
+    assert (resent(timeline, 0.97, "1 kB", kind="frames", retries=30).outcome == "aggregated").all()
+
+
+def test_incremental_redundancy_under_bursts_needs_the_mean_rate(timeline):
+    channel = {"erasure": 0.2, "bursts": {"good": "0.1 s", "bad": "0.1 s", "erasure": 0.999999}}
+    channel["retransmission"] = {"kind": "incremental", "feedback_delay": "0 s"}
+    tasks = timeline(channel=channel, d={"count": 100, "uplink": "4 Mbps"}).tasks
+    assert tasks.bytes_up.mean() == approx(1e6 / 0.4, rel=0.05)
+
+
+def test_a_relay_does_not_forward_what_it_never_got(timeline):
+    packets = {"kind": "packets", "length": 1000, "retries": 0, "feedback_delay": "1 s"}
+    hops = [{"between": ["s", "m"], "channel": {"retransmission": {"retries": 7}}}]
+    results = timeline(
+        network={"server": "s", "links": LINE[:1], "channels": hops},
+        d={"at": "m", "uplink": "16 Mbps"},
+        channel={"erasure": 1, "retransmission": packets},
+    )
+    assert (uploads(results), results.tasks.outcome[0]) == (approx([0.5]), "lost")
+
+
+def test_a_reroute_does_not_undo_damage(simulate):
+    detour = [{"between": ends, "bandwidth": "8 Mbit/s"} for ends in (["s", "y"], ["y", "m"])]
+    network = {
+        "server": "s",
+        "links": LINE[:1] + detour,
+        "channels": [{"between": ["s", "m"], "channel": {"erasure": 1}}],
+    }
+    network["failures"] = [{"between": ["s", "m"], "down": [["2.9 s", "inf"]]}]
+    assert simulate(network=network, d={"at": "m"}).summary.update_nmse[0] == approx(1)
+
+
+def test_an_edges_lossy_upload_counts_in_the_error(simulate):
+    network = HIERARCHY["network"] | {"channels": [{"between": ["s", "m"], "channel": {"erasure": 1}}]}
+    assert simulate(network=network, protocol=HIERARCHY["protocol"], d={"at": "m"}).summary.update_nmse[0] == approx(1)
 
 
 def test_a_cell_shares_air_time_so_the_slow_hold_up_the_fast(timeline):
@@ -240,8 +280,19 @@ def test_a_variant_drops_the_keys_that_its_code_has_no_use_for(timeline):
 
 
 @pytest.mark.parametrize(
+    "channel", [{"code": "none"}, {"code": "auto"}, {"retransmission": {"kind": "packets", "feedback_delay": "1 s"}}]
+)
+def test_run_json_reads_back(timeline, tmp_path, channel):
+    first = timeline(d={"cell": {"bandwidth": "1 MHz", "edge_snr_db": 9, "fading": "rayleigh"}}, channel=channel)
+    stored = json.loads((first.folder / "runs/base/seed-0/run.json").read_text())["scenario"]
+    assert_frame_equal(first.tasks, netfl.simulate(stored, out=tmp_path / "again", timing_only=True).tasks)
+
+
+@pytest.mark.parametrize(
     ("tables", "message"),
     [
+        ({"channel": {"erasure": 0, "bursts": {"good": "1 s", "bad": "1 s", "erasure": 1}}}, "bursts: needs a link"),
+        ({"channel": {"erasure": [0.1, 0.2]}}, "channel.erasure: lists 2 values for 1 link"),
         ({"channel": {}}, "channel.erasure: is required"),
         ({"channel": {"erasure": 0.1, "bits": 9, "length": 8}}, "channel.bits: 9 bits do not fit a block of 8"),
         ({"channel": {"erasure": 0.1, "code": "none", "length": 8}}, "channel.length: has no effect"),

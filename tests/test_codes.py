@@ -116,6 +116,12 @@ def test_measured_losses_predict_any_erasure_rate(name, length, bits, decoder):
     assert code.clean(erasure) == approx(ones(np.bitwise_and.reduce(found)) / 2**15, abs=0.015)
 
 
+@pytest.mark.parametrize("erasure", [0.98, 0.995])
+def test_measured_losses_resolve_a_narrow_waterfall(erasure):
+    # A polar code of one bit repeats it.
+    assert make_code("polar", 1024, 1, erasure).clean(erasure) == approx(1 - erasure**1024, abs=1e-9)
+
+
 def test_ldpc_is_no_straw_man():
     # The (3, 6)-regular ensemble's peeling threshold is 0.429 (Richardson and Urbanke); a short code falls below.
     assert make_code("ldpc", 1024, 512, 0.4).clean(0.39) > 0.99
@@ -193,7 +199,7 @@ def test_auto_beats_every_fixed_realisable_scheme(erasure):
 def test_compression_sizes_and_values():
     x, rng = np.array([0.1, -5, 0.2, 3, 0, 1, 0, 0], np.float32), np.random.default_rng(0)
     assert Compression(top_k=0.25).apply(x, [8], rng).tolist() == [0, -5, 0, 3, 0, 0, 0, 0]
-    assert Compression(bits=1).apply(x, [4, 4], rng).__abs__().tolist() == [5] * 4 + [1] * 4
+    assert np.abs(Compression(bits=1).apply(x, [4, 4], rng)).tolist() == [5] * 4 + [1] * 4
     assert Compression(bits=4).size(1000, 2) == 4000 + 64
     assert Compression(top_k=0.01).size(1000, 2) == 10 * (32 + 10)
     assert Compression(top_k=0.5, bits=8).size(1000, 2) == 1000 + 500 * 8 + 64

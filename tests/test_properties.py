@@ -9,9 +9,10 @@ from conftest import scenario
 from pandas.testing import assert_frame_equal
 
 from netfl.engine.clock import Clock
+from netfl.inputs import Inputs
 from netfl.network.paths import BYTE, exact_rate
 from netfl.network.routing import Network
-from netfl.run import Inputs, Run
+from netfl.run import Run
 from netfl.scenario.reading import read_study
 
 NODES = 7

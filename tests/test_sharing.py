@@ -8,7 +8,7 @@ import pytest
 
 from netfl.engine.clock import Clock, Phase, Timer
 from netfl.engine.time import SECOND
-from netfl.network.paths import Link, Path, exact_rate
+from netfl.network.paths import AirLink, Link, Path, exact_rate
 from netfl.network.sharing import Sharing
 from netfl.network.transfers import Shared
 
@@ -82,3 +82,21 @@ def test_ends_and_drained_bytes_match_the_reference(seed, count):
     for i, (end, drained) in reference(flows, capacities).items():
         assert ends[i][0] / SECOND == pytest.approx(float(end), abs=1e-6)
         assert ends[i][1] == pytest.approx(float(drained), abs=2)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_air_time_and_bits_are_shared_together(seed):
+    """Max-min fair: no link is overfull, and that each flow is at its cap, or is the fastest on a full link."""
+    rng, clock = np.random.default_rng(seed), Clock()
+    sharing, links = Sharing(clock), [AirLink(), AirLink(), Link(exact_rate(rng.uniform(5e6, 3e7)))]
+    paths = [Path(sharing, crossed) for crossed in (links[::2], links[1:], links[2:], links[:1])]
+    routes = [SimpleNamespace(path=paths[i], latency=0, transfers={}) for i in rng.integers(4, size=12)]
+    flows = [Shared(clock, 10**9, exact_rate(rng.uniform(1e6, 3e7)), 0, 0, print, route, None) for route in routes]
+    clock.run(until=1)
+    rates = {flow: flow.path.level if flow.by_end else flow.cap for flow in flows}
+    crossing = {link: [flow for flow in flows if link in flow.path.links] for link in links}
+    used = {link: sum(rates[f] / (f.cap if link.by_air else link.capacity) for f in crossing[link]) for link in links}
+    assert max(used.values()) <= 1 + 1e-12
+    for flow in flows:
+        full = [link for link in flow.path.links if used[link] > 1 - 1e-9]
+        assert rates[flow] == flow.cap or any(rates[flow] == max(map(rates.get, crossing[link])) for link in full)

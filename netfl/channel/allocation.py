@@ -80,8 +80,7 @@ class Allocation(Settings):
         lengths = sorted(set(self.lengths))
         columns, bits = zip(*map(costs, lengths), strict=True)
         chosen = cheapest(np.stack(columns, 1), lengths, mean_length * len(lr))
-        noise = {
-            "allocated": float(sum(columns[option][t] for t, option in enumerate(chosen))),
-            "constant": float(costs(mean_length)[0].sum()),
-        }
+        noise = {"allocated": float(sum(columns[option][t] for t, option in enumerate(chosen)))}
+        if any(scheme(mean_length, bits) for bits in range(1, MOST_BITS + 1)):
+            noise["constant"] = float(costs(mean_length)[0].sum())
         return [(lengths[option], bits[option]) for option in chosen], noise

@@ -1,4 +1,4 @@
-"""`code = "auto"`: for each message, the sender picks the scheme and clipping range with the least squared error.
+"""`code = "auto"`: for each message, the sender picks the scheme and clipping range with the least expected error.
 
 It uses only what it can know: its own update, and each real decoder's loss rates on this link.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netfl.channel.catalogue import make_code
+from netfl.channel.catalogue import bit_counts, make_code
 from netfl.channel.codes import Floats
 from netfl.channel.quantizer import Values, peaks, tensors
 from netfl.channel.scheme import Mix, Scheme
@@ -38,9 +38,8 @@ def _options(length: int, expected: Mix) -> list[Options]:
     erasure = sum(share * rate for share, rate in expected)
 
     def schemes(bits: int) -> Iterator[Scheme]:
-        usable = {"polar": length & (length - 1) == 0, "ldpc": 1 < bits < length - 1, "repetition": True}
         for name, decoder in FAMILIES:
-            if usable[name]:
+            if bits in bit_counts(name, length) and (name, bits) != ("ldpc", 1):  # one bit is best repeated
                 yield Scheme(make_code(name, length, bits, erasure, decoder), "midpoint", expected)
 
     # Rounding costs about 4^-bits, and a lost block about 1. Far from where the two meet there is nothing to find.
@@ -65,20 +64,21 @@ def choose(x: Values, sizes: Sequence[int], length: int, expected: Mix, rng: np.
     energies = np.array([np.square(part, dtype=float).sum() for part in parts])
     ranges = np.minimum(np.outer(np.minimum(CLIPS, 1e30), np.sqrt(energies / sizes)), peaks(x, sizes))  # [clip, tensor]
     # The few largest values make the clipping error, so that is summed over all; the rest is judged on a sample.
-    clipping = np.zeros((2, len(CLIPS)))  # its energy, and its part along x
+    clipping = np.zeros((3, len(CLIPS)))
     for part, reaches in zip(parts, ranges.T, strict=True):
         large = np.abs(part).astype(float)
         for clip, reach in enumerate(reaches):
             large = large[large > reach]
-            clipping[:, clip] += np.square(large - reach).sum(), ((reach - large) * large).sum()
+            clipping[:, clip] += (lost := np.square(large - reach).sum()), lost, ((reach - large) * large).sum()
     drawn = rng.integers(len(x), size=SAMPLE) if len(x) > SAMPLE else np.arange(len(x))
     reach = ranges[:, np.searchsorted(np.cumsum(sizes), drawn, "right")]  # [clip, sample]
     dither, energy, choices = rng.random(len(drawn)), energies.sum() or 1, []
     for options in _options(length, expected):
-        error, along = (clipping[:, None, None] + len(x) * _damage(options, x[drawn], reach, dither)) / energy
+        error, bias, along = (clipping[:, None, None] + len(x) * _damage(options, x[drawn], reach, dither)) / energy
         # Clipping and lost bits shorten the update. The least error alone would prefer that, and slow the training.
         gain = 1 / np.clip(1 + along, 1 / MOST_GAIN, MOST_GAIN)
-        errors = gain**2 * np.maximum(error - along**2, 0) + (1 - gain * (1 + along)) ** 2
+        error, bias = (gain**2 * np.maximum(e - along**2, 0) + (1 - gain * (1 + along)) ** 2 for e in (error, bias))
+        errors = error + bias  # noise averages out over clients and rounds, and bias does not, so it counts twice
         best = fill, code, clip = tuple(map(int, np.unravel_index(errors.argmin(), errors.shape)))
         scheme = Scheme(options.schemes[code].code, FILLS[fill], expected)
         choices.append(Choice(errors[best], scheme, CLIPS[clip], ranges[clip].astype(np.float32), float(gain[best])))
@@ -86,7 +86,7 @@ def choose(x: Values, sizes: Sequence[int], length: int, expected: Mix, rng: np.
 
 
 def _damage(options: Options, x: Values, reach: Floats, dither: Floats) -> Floats:
-    """`[2, fill, code, clip]`: what rounding and erasures add to the mean squared error, and to its part along x."""
+    """`[3, fill, code, clip]`: what rounding and erasures add to the squared error and bias, and to bias times x."""
     bits = options.schemes[0].code.bits
     top, worth = 2**bits - 1, 2 ** np.arange(bits)[::-1]
     clipped, step = np.clip(x, -reach, reach), 2 * reach / top
@@ -99,5 +99,7 @@ def _damage(options: Options, x: Values, reach: Floats, dither: Floats) -> Float
     halves = (worth / 2 - (levels[..., None] & worth)) * step[..., None]
     midpoint = np.einsum("sij,cij->sc", options.lost_together, halves.swapaxes(1, 2) @ halves) / len(x)
     pull = np.einsum("sjj,cnj->scn", options.lost_together, halves)  # the mean error of each value
-    midpoint += 2 * (pull * (clipped - x)).mean(2)
-    return np.array([[rounding + drop, rounding + midpoint], [0 * drop, (pull * x).mean(2)]])
+    shared = 2 * (pull * (clipped - x)).mean(2)  # clipping pulls the same way
+    none = np.zeros_like(drop)
+    error = [rounding + drop, rounding + midpoint + shared]
+    return np.array([error, [none, np.square(pull).mean(2) + shared], [none, (pull * x).mean(2)]])

@@ -1,6 +1,7 @@
 """Linear codes on the binary erasure channel. A decoder reports each bit as right or unknown, never wrong."""
 
 from functools import cache, cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from netfl.channel.bits import LANES, ONES, Planes, ones
 
 Floats = NDArray[np.float64]
 SHORT = 64  # up to this length every number of erasures is measured
+COUNTS_LONG = 40
 PATTERNS_SHORT, PATTERNS_LONG = 2**15, 2**12
 
 
@@ -48,20 +50,26 @@ class Code:
     @cached_property
     def _losses(self) -> tuple[NDArray[np.int64], Floats, Floats]:
         """Measured with the real decoder for given numbers of erasures, which then serves every erasure rate."""
-        counts = np.arange(self.length + 1)
-        if self.length > SHORT:
-            last = self.length - self.bits + 1  # no block survives this many; the single bits of a value still may
-            counts = np.unique(
-                [*np.linspace(0, last if self.bits > 32 else self.length, SHORT).astype(int), 1, last, self.length]
-            )
-        clean, pairs = [], []
-        for count in counts.tolist():
-            known = _patterns(self.length, count)
-            lost = ~self.transmit(np.zeros((self.bits, known.shape[1]), np.uint64), known)[1]
-            blocks = known.shape[1] * LANES
-            clean.append(1 - ones(np.bitwise_or.reduce(lost)) / blocks)
-            pairs.append(ones(lost[:, None] & lost) / blocks if self.bits <= 32 else np.zeros((0, 0)))
-        return counts, np.array(clean), np.array(pairs)
+        found = {
+            count: self._measure(count)
+            for count in (range(self.length + 1) if self.length <= SHORT else (0, self.length))
+        }
+
+        def doubt(span: tuple[int, int]) -> float:
+            (clean, pairs), (later, later_pairs) = found[span[0]], found[span[1]]
+            return (span[1] - span[0] - 1) * (clean - later + np.abs(pairs - later_pairs).max(initial=0))
+
+        # A long code fails within a narrow range of counts, so the measurements go where the losses change.
+        while len(found) < COUNTS_LONG and doubt(span := max(pairwise(sorted(found)), key=doubt)):
+            found[sum(span) // 2] = self._measure(sum(span) // 2)
+        counts = sorted(found)
+        return np.array(counts), np.array([found[n][0] for n in counts]), np.array([found[n][1] for n in counts])
+
+    def _measure(self, erasures: int) -> tuple[float, Floats]:
+        known = _patterns(self.length, erasures)
+        lost, blocks = ~self.transmit(np.zeros_like(known[: self.bits]), known)[1], known.shape[1] * LANES
+        pairs = ones(lost[:, None] & lost) / blocks if self.bits <= 32 else np.zeros((0, 0))
+        return 1 - int(ones(np.bitwise_or.reduce(lost))) / blocks, pairs
 
     def _weights(self, erasure: float) -> Floats:
         """The binomial chance of each number of erasures, shared linearly between the numbers that were measured."""

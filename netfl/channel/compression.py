@@ -29,7 +29,7 @@ class Compression(Settings):
         return self
 
     def _kept(self, values: int) -> int:
-        return math.ceil(round(self.top_k * values, 6)) if self.top_k else values
+        return max(math.ceil(round(self.top_k * values, 6)), 1) if self.top_k else values
 
     def size(self, values: int, tensors: int) -> int:
         """In bits. Places are sent as a list of indices or as a bit map, whichever is shorter."""
@@ -44,7 +44,7 @@ class Compression(Settings):
             levels = quantize(scaled(x, sizes, ranges, divide=True), -1, 1, self.bits, rng)
             sent = scaled(dequantize(levels, -1, 1, self.bits), sizes, ranges)
         if self.top_k:
-            dropped = len(x) - max(self._kept(len(x)), 1)
+            dropped = len(x) - self._kept(len(x))
             sent = sent.copy()
             sent[np.argpartition(np.abs(x), dropped)[:dropped]] = 0
         if self.bits and self.error_feedback and (energy := inner(sent, sent)):

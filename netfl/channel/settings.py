@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from netfl.channel.allocation import Allocation
-from netfl.channel.catalogue import make_code
-from netfl.channel.retransmission import RETRANSMISSIONS, Retransmission, check_block
+from netfl.channel.allocation import MOST_BITS, Allocation
+from netfl.channel.catalogue import bit_counts, check_block, make_code
+from netfl.channel.retransmission import RETRANSMISSIONS, Retransmission
 from netfl.channel.scheme import Mix, Scheme
 from netfl.errors import InputError
 from netfl.scenario.distributions import PerDevice, Spread
@@ -43,7 +43,7 @@ class Channel(Settings):
     """An erasure channel on every device's uplink. Each value is one codeword, unless `retransmission` is set."""
 
     erasure: Annotated[PerDevice, Spread(Fraction)] | None = None
-    """The chance that a bit is erased: a value, a list or a distribution. Required, except in a cell."""
+    """The chance that a bit is erased: a value, a list or a distribution. Required, unless fading gives it."""
     bursts: Bursts | None = None
     """See below."""
     downlink: bool = False
@@ -73,6 +73,7 @@ class Channel(Settings):
         if override.get("retransmission", "none") != "none":
             return _USES["polar"] | {"code"}
         gone = {"bits"} if override.get("allocation", "none") != "none" else set()
+        gone |= {"allocation"} if override.get("bits", "none") != "none" else set()
         if (code := str(override.get("code", "")).lower()) in _USES:
             gone |= {"retransmission"} | (_USES["polar"] - _USES[code])
             gone |= {"decoder"} if base.get("decoder") not in _DECODERS.get(code, ()) else set()
@@ -80,26 +81,34 @@ class Channel(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        self.refuse(
+            *sorted(self.unused), because="with retransmission" if self.retransmission else f'with code = "{self.code}"'
+        )
         if self.retransmission:
-            self.refuse("code", *sorted(_USES["polar"]), because="with retransmission")
             return self
-        self.refuse(*sorted(_USES["polar"] - _USES[self.code]), because=f'with code = "{self.code}"')
         if self.decoder and self.decoder not in _DECODERS[self.code]:
             raise InputError(f"must be one of {', '.join(_DECODERS[self.code])} for {self.code}", "decoder")
         if self.range and not self.range[1] - self.range[0] > 1e-30:
             raise InputError("must be [low, high], with low below high", "range")
-        check_block(self.code, self.block[0], 1 if self.allocation or self.code == "auto" else self.block[1])
-        lengths = [self.block[0]]
+        lengths = self.allocation.lengths if self.allocation else []
         if self.allocation:
             self.refuse("bits", because="with an allocation, which picks them")
-            for length in self.allocation.lengths:
-                check_block(self.code, length, 1, "allocation.lengths")
-            if min(lengths := self.allocation.lengths) > self.block[0]:
+            for length in (
+                length for length in lengths if min(bit_counts(self.code, length), default=MOST_BITS + 1) > MOST_BITS
+            ):
+                raise InputError(f"there is no {self.code} code of length {length} for one value", "allocation.lengths")
+            if min(lengths) > self.block[0]:
                 raise InputError(f"are all above the mean length of {self.block[0]}", "allocation.lengths")
+        elif self.code != "auto":
+            check_block(self.code, *self.block)
         longest = LONGEST_ML_BLOCK if self.decoder == "ml" or self.code == "auto" else LONGEST_BLOCK
-        if max(self.block[0], *lengths) > longest:
+        if max([self.block[0], *lengths]) > longest:
             raise InputError(f"must be at most {longest} with this code and decoder", "length")
         return self
+
+    @property
+    def unused(self) -> set[str]:
+        return _USES["polar"] | {"code"} if self.retransmission else _USES["polar"] - _USES[self.code]
 
     @property
     def block(self) -> tuple[int, int]:

@@ -95,6 +95,11 @@ class DeviceGroup(Settings):
             raise InputError(f"{self.preset!r} is unknown; {hint(self.preset, PRESETS)}", "preset")
         return self
 
+    @property
+    def unused(self) -> set[str]:
+        """Defaults that a file or a cell fills in."""
+        return COLUMNS.keys() - self.model_fields_set if self.table or self.fedscale or self.cell else set()
+
     def _from_file(self, files: Files) -> dict[str, Any]:
         with under("table" if self.table else "fedscale"):
             if self.table:

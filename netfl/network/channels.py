@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +10,13 @@ from netfl.channel.compression import Compression
 from netfl.channel.hop import Coding, Payload, uses
 from netfl.channel.scheme import Mix
 from netfl.channel.settings import Channel
+from netfl.channel.weather import Bursty, Weather
 from netfl.devices.fleet import Fleet
 from netfl.engine.random import Stream
 from netfl.engine.spells import Spells
-from netfl.engine.time import SECOND, ticks
+from netfl.engine.time import ticks
 from netfl.scenario.distributions import Floats, deal
 
-MOST_SPELLS = 256  # in one attempt; the rest of it meets the long-run mix
 Schedule = list[tuple[int, int]]  # each round's block length and bits
 
 
@@ -88,41 +87,15 @@ class Channels:
         channel, erasure = medium.channel, medium.erasures.item(link - medium.first)
         if not (message.up or channel.downlink):
             return None
-        seed, expected = self._draws.bits(*message.key, link), channel.expected(erasure)
-        weather = partial(self._weather, channel, erasure, link, message.start, bit_per_s)
+        seed, weather = self._draws.bits(*message.key, link), Weather(channel.expected(erasure))
+        if bursts := channel.bursts:
+            means = ticks(bursts.good), ticks(bursts.bad)
+            weather = Bursty(weather.expected, self._spells, link, means, message.start, bit_per_s)
         if channel.retransmission:
-            mean = sum(share * rate for share, rate in expected)
-            return Leg(*channel.retransmission.deliver(8 * message.size, mean, weather, np.random.default_rng(seed)))
+            return Leg(*channel.retransmission.deliver(8 * message.size, weather, np.random.default_rng(seed)))
         length, bits = medium.schedule[message.round] if medium.schedule else channel.block
         total = uses(channel, length, self._payload)
-        return Leg(total, coding=Coding(channel, length, bits, expected, weather(0, 0, total), seed))
-
-    def _weather(
-        self,
-        channel: Channel,
-        erasure: float,
-        link: int,
-        sent: int,
-        bit_per_s: float,
-        before: int,
-        waited: int,
-        count: int,
-    ) -> Mix:
-        """The rates that `count` uses meet, after `before` others, if the link sends at its full rate."""
-        if not (bursts := channel.bursts):
-            return ((1.0, erasure),)
-        time = sent + waited + int(before * SECOND / bit_per_s)
-        length = int(count * SECOND / bit_per_s) or 1
-        end = time + length
-        met: list[tuple[float, float]] = []
-        while time < end and len(met) < MOST_SPELLS:
-            good, until = self._spells.at(link, ticks(bursts.good), ticks(bursts.bad), time)
-            met.append(((min(until, end) - time) / length, erasure if good else bursts.erasure))
-            time = until
-        rest = (
-            [(share * (end - time) / length, rate) for share, rate in channel.expected(erasure)] if time < end else []
-        )
-        return (*met, *rest)
+        return Leg(total, coding=Coding(channel, length, bits, weather.expected, weather.met(0, 0, total), seed))
 
 
 class Message:
@@ -135,19 +108,28 @@ class Message:
         self.size = size  # in bytes, on a link without a channel
         self.compression = channels.compression if compressed else None
         self.own: Leg | None = None  # on the device's link
-        self._legs: dict[frozenset[int], Leg | None] = {}
-        self.crossed: list[Leg] = []  # in order, once it has drained
+        self.legs: dict[frozenset[int], Leg | None] = {}  # on links of the graph, from the device's side
+        self.crossed: list[Leg] = []  # in order
 
-    def leg(self, link: frozenset[int], bit_per_s: float) -> Leg | None:
-        if link not in self._legs:
+    def take(self, links: Mapping[frozenset[int], float]) -> None:
+        """Set out on a route whose links with channels are these. After a reroute it has met those of both routes."""
+        for link in links.keys() - self.legs.keys():
             medium = self._channels.media[link]
-            self._legs[link] = self._channels.leg(self, medium, medium.first, bit_per_s)
-        return self._legs[link]
+            self.legs[link] = self._channels.leg(self, medium, medium.first, links[link])
+        self.legs = {link: self.legs[link] for link in (*links, *self.legs)}
+        places = [None, *self.legs]
+        self.crossed = []
+        for place in places if self.up else reversed(places):
+            if self.lost:  # a relay cannot forward what it never got
+                if place:
+                    self.legs[place] = Leg(0)
+                else:
+                    self.own = Leg(0)
+            elif leg := self.legs[place] if place else self.own:
+                self.crossed.append(leg)
 
-    def finish(self, links: Mapping[frozenset[int], float]) -> int:
-        """It took these links with channels, listed from the device's side. Returns the time spent on feedback."""
-        legs = [self.own, *(self.leg(*link) for link in links.items())]
-        self.crossed = [leg for leg in (legs if self.up else reversed(legs)) if leg]
+    @property
+    def delay(self) -> int:
         return sum(leg.delay for leg in self.crossed)
 
     @property

@@ -37,7 +37,7 @@ class Network:
     def __init__(self, clock: Clock, layout: Layout, fleet: Fleet) -> None:
         self._clock, self._layout, self._fleet = clock, layout, fleet
         self._sharing = Sharing(clock)
-        self.links: dict[Hop, Link] = {}
+        self._links: dict[Hop, Link] = {}
         self._paths: dict[tuple[Hop, ...], Path] = {(): Path(self._sharing, [Link(UNLIMITED // 2)])}
         self._nowhere = Path(self._sharing, [Link(0)])
         self._routes: dict[RouteKey, Route] = {}
@@ -54,24 +54,31 @@ class Network:
     def send(self, device: int, up: bool, size: int, arrive: Action, message: Message | None) -> Transfer:
         """Between a device and its server."""
         fleet, layout = self._fleet, self._layout
+        cell = fleet.cell(device) if fleet.has_cells else 0
+        route = self._route((layout.hub.item(device), layout.node.item(device), up, 0, cell), message)
         rate, own = (fleet.uplink if up else fleet.downlink).item(device), message.own if message else None
         access: Access
-        if fleet.has_traces and (playing := fleet.trace(device, up)):
+        if fleet.has_traces and (playing := fleet.trace(device, up)) and (not own or own.uses):
             access = Playback(*playing, 8 * size, own.uses) if own else Playback(*playing)
         else:
             access = coded_rate(rate, size, own.uses) if own else exact_rate(rate)
-        cell = fleet.cell(device) if fleet.has_cells else 0
-        key, latency = (layout.hub.item(device), layout.node.item(device), up, 0, cell), fleet.latency.item(device)
-        return self._start(key, size, access, ticks(latency) if latency else 0, device, arrive, message)
+        latency = fleet.latency.item(device)
+        return self._start(route, size, access, ticks(latency) if latency else 0, device, arrive, message)
 
     def relay(self, edge: int, up: bool, size: int, arrive: Action, message: Message | None) -> Transfer:
         """Between an edge server and the cloud."""
-        key = (0, self._layout.hubs[edge].node, up, edge, 0)
-        return self._start(key, size, UNLIMITED, 0, self._fleet.size + edge, arrive, message)
+        route = self._route((0, self._layout.hubs[edge].node, up, edge, 0), message)
+        return self._start(route, size, UNLIMITED, 0, self._fleet.size + edge, arrive, message)
+
+    def _route(self, key: RouteKey, message: Message | None) -> Route:
+        route = self._routes.get(key) or self._routes.setdefault(key, self._routed(Route(*key)))
+        if message:
+            message.take(route.channels)
+        return route
 
     def _start(
         self,
-        key: RouteKey,
+        route: Route,
         size: int,
         access: Access,
         latency: int,
@@ -79,9 +86,8 @@ class Network:
         arrive: Action,
         message: Message | None,
     ) -> Transfer:
-        route = self._routes.get(key) or self._routes.setdefault(key, self._routed(Route(*key)))
         if route.free:
-            latency += route.latency + (message.finish({}) if message else 0)
+            latency += route.latency + (message.delay if message else 0)
             return Unshared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive)
         return Shared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive, route, message)
 
@@ -92,6 +98,7 @@ class Network:
         tree, node = self._trees[route.hub], route.node
         route.blocked, route.latency, route.free, route.path = node not in tree.cost, 0, False, self._nowhere
         if route.blocked:
+            route.channels = {}
             return route
         hops = [((-1 - route.far_hub, int(not route.up)), hubs[route.far_hub].bandwidth)] if route.far_hub else []
         while (parent := tree.parent.get(node)) is not None:
@@ -100,24 +107,29 @@ class Network:
             route.latency += topology.latency[hop]
             node = parent
         hops.append(((-1 - route.hub, int(route.up)), hubs[route.hub].bandwidth))
-        # With one hub, all that crosses a link also crosses those nearer the hub, so only a narrower link can matter.
-        narrowest, shared = math.inf, []
+        route.channels = {frozenset(hop): rate for hop, rate in hops if frozenset(hop) in self._layout.channels}
+        shared = self._limiting(hops)
+        if route.cell:
+            shared += (hop := (-route.cell, 2 + route.up),)
+            self._links.setdefault(hop, AirLink())
+        if shared not in self._paths:
+            self._paths[shared] = Path(self._sharing, [self._links[hop] for hop in shared])
+        route.path, route.free = self._paths[shared], not (shared or self._layout.outages)
+        return route
+
+    def _limiting(self, hops: list[tuple[Hop, float]]) -> tuple[Hop, ...]:
+        """Those of a route's links that can hold it back. With one hub, all that crosses a link also crosses the links
+        nearer the hub, so only a narrower one can."""
+        narrowest, limiting = math.inf, []
         for hop, bandwidth in reversed(hops):
             if (ends := frozenset(hop)) in self._layout.channels:
-                shared.append(hop)
-                self.links.setdefault(hop, AirLink(ends, bandwidth))
+                limiting.append(hop)
+                self._links.setdefault(hop, AirLink(ends, bandwidth))
             elif bandwidth < narrowest:
-                shared.append(hop)
-                self.links.setdefault(hop, Link(exact_rate(bandwidth)))
-                narrowest = bandwidth if len(hubs) == 1 else math.inf
-        route.channels = {frozenset(hop): rate for hop, rate in hops if frozenset(hop) in self._layout.channels}
-        if route.cell:
-            shared.append(hop := (-route.cell, 2 + route.up))
-            self.links.setdefault(hop, AirLink())
-        if (key := tuple(shared)) not in self._paths:
-            self._paths[key] = Path(self._sharing, [self.links[hop] for hop in key])
-        route.path, route.free = self._paths[key], not (shared or self._layout.outages)
-        return route
+                limiting.append(hop)
+                self._links.setdefault(hop, Link(exact_rate(bandwidth)))
+                narrowest = bandwidth if len(self._layout.hubs) == 1 else math.inf
+        return tuple(limiting)
 
     def _toggle(self, links: set[frozenset[int]], _: object) -> None:
         self._down ^= links

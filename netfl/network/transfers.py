@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from netfl.engine.clock import Action, Clock, Phase, Timer
 from netfl.network.channels import Message
-from netfl.network.paths import BYTE, AirLink, Flow, exact_rate
+from netfl.network.paths import BYTE, UNLIMITED, AirLink, Flow, exact_rate
 from netfl.network.traces import Trace
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ Access = int | Playback  # the rate of the sender's or receiver's own link
 
 def coded_rate(bit_per_s: float, size: int, uses: int) -> int:
     """How fast a message's own bits drain when it takes this many uses of a link."""
-    return exact_rate(bit_per_s) if bit_per_s == math.inf else exact_rate(bit_per_s) * 8 * size // uses or 1
+    return UNLIMITED if bit_per_s == math.inf or not uses else exact_rate(bit_per_s) * 8 * size // uses or 1
 
 
 class Transfer(Protocol):
@@ -114,7 +114,7 @@ class Shared(Flow):
     def alone(self, link: AirLink) -> int:
         if not link.ends:
             return self.cap
-        leg = self._message and self._message.leg(link.ends, link.bit_per_s)
+        leg = self._message and self._message.legs[link.ends]
         return coded_rate(link.bit_per_s, self._size, leg.uses) if leg else exact_rate(link.bit_per_s)
 
     def _leave(self) -> None:
@@ -126,13 +126,15 @@ class Shared(Flow):
         """Go on with what is left, after a change of rate or route."""
         left, held_back = self.path.remaining(self), self.by_end is not None
         self._leave()
+        if self._message:
+            self._message.take(self.route.channels)
         self._join(left, may_finish=not held_back)
 
     def drained(self, _: object = None) -> None:
         self._leave()
         del self.route.transfers[self]
         self.done = True
-        feedback = self._message.finish(self.route.channels) if self._message else 0
+        feedback = self._message.delay if self._message else 0
         if (latency := self._latency + self.route.latency + feedback) or not self._clock.quiet():
             self._arrival = Timer(self._clock, latency, self._rank, self._arrive)
         else:

@@ -43,19 +43,11 @@ class Task:
             None if leaves == NEVER else Timer(world.clock, leaves - now, Phase.DEPART + device, self._lose)
         )
         self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
-        self._down = self._message(False) if world.channels else None
+        self._down = world.channels.message(device, self.number, False, self.round, now) if world.channels else None
         self._up: Message | None = None
         self._received = self.base
         self.transfer: Transfer | None = world.network.send(
             device, False, world.workload.message_bytes, self._downloaded, self._down
-        )
-
-    def _message(self, up: bool) -> Message | None:
-        world = self._world
-        return (
-            world.channels.message(self.device, self.number, up, self.round, world.clock.now)
-            if world.channels
-            else None
         )
 
     def order_training(self) -> None:
@@ -86,7 +78,8 @@ class Task:
             self.meter.next_phase()
         if self.result is None:
             self.order_training()
-        self._up = self._down and self._message(True)
+        if world.channels:
+            self._up = world.channels.message(self.device, self.number, True, self.round, world.clock.now)
         size = self._up.size if self._up else world.workload.message_bytes
         self.transfer = world.network.send(self.device, True, size, self._uploaded, self._up)
 

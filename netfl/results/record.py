@@ -32,10 +32,10 @@ def make_record(scenario: Scenario, world: World, schedules: list[dict[str, Any]
     columns = ["time_s", "round", "updates", "accuracy", "loss", "bytes_up", "bytes_down", "energy_j"]
     metrics, tasks = pd.DataFrame(world.monitor.rows)[columns], _tasks(world)
     clients, weights, path = _clients(world, tasks), None, "none: timing only"
-    messages = pd.DataFrame()
+    messages, nmse = pd.DataFrame(), math.nan
     if isinstance(learner := world.learner, TorchLearner):
         clients["accuracy"], weights = learner.client_accuracy(world.model), learner.state_dict(world.model)
-        messages = pd.DataFrame(learner.carrier.report())
+        messages, nmse = pd.DataFrame(learner.carrier.report()), learner.carrier.update_nmse(world.fleet.size)
         path = f"client by client: {why}" if (why := learner.trainer.unstackable) else "stacked"
     last = world.monitor.rows[-1]
     summary = {
@@ -46,7 +46,7 @@ def make_record(scenario: Scenario, world: World, schedules: list[dict[str, Any]
         **_to_target(metrics, None if weights is None else scenario.evaluation.target_accuracy),
         **{key: last[key] for key in ("bytes_up", "bytes_down", "energy_j")},
         "bytes_relayed": world.relayed_bytes,
-        **_fidelity(messages, world, trained=weights is not None),
+        "update_nmse": nmse,
         "tasks": len(tasks),
         "wasted_share": _wasted_share(tasks),
         "note": "; ".join(_notes(world, tasks)),
@@ -54,9 +54,9 @@ def make_record(scenario: Scenario, world: World, schedules: list[dict[str, Any]
     details: dict[str, Any] = {"training": path, "message_bytes": world.workload.message_bytes}
     if not world.layout.is_star:
         details["server_at"] = world.layout.topology.ids[world.layout.hubs[0].node]
-    return Record(
-        summary, metrics, tasks, clients, messages, weights, details | ({"allocation": schedules} if schedules else {})
-    )
+    if schedules:
+        details["allocation"] = schedules
+    return Record(summary, metrics, tasks, clients, messages, weights, details)
 
 
 def _tasks(world: World) -> pd.DataFrame:
@@ -108,17 +108,6 @@ def _to_target(metrics: pd.DataFrame, target: float | None) -> dict[str, float]:
         "time_to_stay_s": first("time_s", stays),
         "updates_to_target": first("updates", reached),
     }
-
-
-def _fidelity(messages: pd.DataFrame, world: World, trained: bool) -> dict[str, float]:
-    """Over the updates that were applied, from device to server. One that arrived exactly counts as 0."""
-    updates = world.monitor.rows[-1]["updates"]
-    if not (world.channels and trained and updates):
-        return {"update_nmse": math.nan}
-    if messages.empty:
-        return {"update_nmse": 0.0}
-    ups = messages[(messages.direction == "up") & (messages.sender < world.fleet.size)]
-    return {"update_nmse": ups.drop_duplicates(["sender", "start_s"], keep="last").nmse.sum(skipna=False) / updates}
 
 
 def _wasted_share(tasks: pd.DataFrame) -> float:

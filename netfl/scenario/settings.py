@@ -1,7 +1,7 @@
 """The base of every table in a scenario. A component's settings class lives beside its code."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
@@ -14,6 +14,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     ValidationError,
+    model_serializer,
     model_validator,
 )
 
@@ -69,6 +70,15 @@ class Settings(BaseModel):
         for key in keys:
             if key in self.model_fields_set:
                 raise InputError(f"has no effect {because}", key)
+
+    @property
+    def unused(self) -> set[str]:
+        """Keys that its other keys make meaningless. They are not written out, since reading would refuse them."""
+        return set()
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, write: Callable[["Settings"], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in write(self).items() if key not in self.unused}
 
     def as_table(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

@@ -77,6 +77,13 @@ class Carrier:
         parameters = torch.from_numpy(received)
         return State(parameters + bases[1].parameters if bases else parameters, sent.buffers)
 
+    def update_nmse(self, devices: int) -> float:
+        """The mean over the devices' updates, plus that over the edge servers': an update passes through both."""
+        tiers: dict[bool, list[float]] = {}
+        for key in (key for key, _ in self._accepted if key[2]):
+            tiers.setdefault(key[0] < devices, []).append(self._reports[key][-1]["nmse"] if key in self._reports else 0)
+        return sum(sum(errors) / len(errors) for errors in tiers.values()) if tiers else math.nan
+
     def report(self) -> list[dict[str, Any]]:
         """A row for each lossy hop of each message that the model took in."""
         return [
