@@ -16,6 +16,7 @@ from netfl.errors import blame
 from netfl.inputs import Inputs, UserModel
 from netfl.results.files import Results, claim_folder, folder_names, load_results, write_run, write_summary
 from netfl.results.record import GENIE
+from netfl.results.table import GENIE_LABEL
 from netfl.run import Run
 from netfl.scenario.reading import Study, Variant, read_study
 
@@ -89,7 +90,7 @@ def run_study(
                 rows.append(
                     {"variant": variant.name, **swept, **variant.point, "seed": seed, **record.summary, "folder": run}
                 )
-                label = variant.label + " (genie bound)" * (GENIE in record.summary["note"])
+                label = variant.label + GENIE_LABEL * (GENIE in record.summary["note"])
                 summaries.setdefault(label, []).append(record.summary)
                 curves.setdefault(label, []).append(record.metrics)
                 if time.monotonic() - saved > SUMMARY_PERIOD_S:  # a killed study keeps its finished runs

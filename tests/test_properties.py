@@ -136,3 +136,28 @@ def test_a_random_scenario_keeps_every_invariant(seed, tmp_path, monkeypatch):
                 online, until = schedule(device, start)
                 assert online
                 assert until >= end
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_channels_keep_the_timeline_without_training(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    (tmp_path / "trace").write_text("0 0\n0.7 20\n1.5 0\n4 6\n")
+    tables = random_scenario(rng, tmp_path / "trace")
+    resend = {"retransmission": {"kind": "packets", "feedback_delay": "0.2 s", "retries": 2}}
+    options = [{"bits": 4, "length": 16}, {"code": "none", "fill": "drop"}, resend]
+    tables["channel"] = {"erasure": 0.08, "downlink": seed % 3 == 0, **options[rng.integers(3)]}
+    bursts = {"good": "3 s", "bad": "0.5 s", "erasure": 0.5}
+    tables["network"]["channels"] = [
+        {"between": [0, 1], "channel": {}},
+        {"between": [3, 4], "channel": {"bursts": bursts}},
+    ]
+    if "retransmission" in tables["channel"]:
+        tables["compression"] = {"top_k": 0.3, "error_feedback": True}
+    tables["devices"]["cell"] = {"count": 3, "step_time": "100 ms", "cell": {"bandwidth": "9 MHz", "edge_snr_db": 5}}
+    study = read_study(tables)
+    full, timed = (Run(study.variants[0].scenario, seed, Inputs(study.files), only).execute() for only in (False, True))
+    assert_frame_equal(full.tasks, timed.tasks)
+    assert (full.tasks.bytes_down.sum(), full.tasks.bytes_up.sum()) == (
+        full.summary["bytes_down"],
+        full.summary["bytes_up"],
+    )

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -78,6 +79,8 @@ def test_a_missed_target_is_never_left_out_of_a_mean():
     assert "lucky [red]" in text
     assert "1 of 2 seeds" in text
     assert "First to the target on average: steady." in text
+    console.print(comparison({"a": [row(1), row(7)], "b": [row(4), row(6)]}))
+    assert "a, but not ahead of b on every seed." in console.export_text()
 
 
 def test_a_folder_that_holds_anything_is_refused(tmp_path):
@@ -123,3 +126,12 @@ def test_own_model_and_data(simulate):
     assert results.summary.accuracy[0] > 0.9
     assert torch.equal(module[0].weight, before)
     module.load_state_dict(weights(results))
+
+
+def test_results_stored_in_format_1_still_open():
+    # Two rounds with a deadline of 2 s, which the second of two devices misses.
+    results = netfl.load_results(Path(__file__).parent / "stored/format-1")
+    assert results.summary.loc[0, ["variant", "training.lr", "time_s"]].tolist() == ["base", 0.1, 4]
+    assert results.tasks.outcome.tolist() == ["aggregated", "late"] * 2
+    assert (len(results.metrics), len(results.clients), len(results.messages)) == (3, 2, 2)
+    assert weights(results)["0.weight"].shape == (10, 64)

@@ -74,5 +74,5 @@ def plot(table: pd.DataFrame, heading: str, folder: Path) -> None:
                 axes.plot(table.erasure, seen, color=COLOURS[i], linestyle=DASHES[i % len(DASHES)], label=name)
             axes.set(xlabel="Erasure rate", ylabel=label, yscale="log", xlim=(0, 1))
             axes.grid(color="0.92", linewidth=0.6)
-            axes.legend(frameon=False, loc="lower right")
+            axes.legend(frameon=False, loc="upper left")
         save(figure, folder / "channel")

@@ -10,6 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+GENIE_LABEL = " (genie bound)"
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -40,15 +41,19 @@ def comparison(summaries: Mapping[str, Rows]) -> RenderableType:
         remarks += [f"{label}: {what} ({n} of {len(rows)} seeds)" for what, n in said.items()]
     if (seeds := max(map(len, summaries.values()))) > 1:
         remarks.append(f"Mean ± standard deviation over {seeds} seeds.")
-    times = {
-        label: _column(rows, "time_to_target_s").mean()
-        for label, rows in summaries.items()
-        if not label.endswith("(genie bound)")
-    }
-    if len(times) > 1 and len(targets) == 1 and (reached := [time for time in times.values() if time >= 0]):
-        first = [label for label, time in times.items() if time == min(reached)]
-        remarks += [f"First to the target on average: {first[0]}."] * (len(first) == 1)
+    if len(targets) == 1:
+        remarks += _winner({label: _column(rows, "time_to_target_s") for label, rows in summaries.items()})
     return Group(table, *map(Text, remarks))
+
+
+def _winner(times: Mapping[str, np.ndarray]) -> list[str]:
+    real = [label for label in times if not label.endswith(GENIE_LABEL)]
+    ranked = sorted((label for label in real if np.isfinite(times[label]).all()), key=lambda label: times[label].mean())
+    if len(real) < 2 or not ranked:
+        return []
+    close = len(ranked) > 1 and not (times[ranked[0]] < times[ranked[1]]).all()
+    caveat = f", but not ahead of {ranked[1]} on every seed" if close else ""
+    return [f"First to the target on average: {ranked[0]}{caveat}."]
 
 
 def _column(rows: Rows, key: str) -> np.ndarray:
