@@ -24,32 +24,13 @@ def wire(
     scenario: Scenario, fleet: Fleet, layout: Layout, payload: Payload, size: int
 ) -> tuple[Channels | None, list[dict[str, Any]]]:
     """The run's channels, if it has any or compresses, and the schedules that were allocated for them."""
-    groups, links = {}, {}
-    for number, (name, group) in enumerate(scenario.devices.items()):
-        fading = number in fleet.cell_erasures
-        with under(f"devices.{name}.channel" if group.channel is not True or fading else "channel"):
-            if isinstance(group.channel, dict) or (group.channel and scenario.channel):
-                groups[number] = _channel(scenario, group.channel if isinstance(group.channel, dict) else {}, fading)
-            elif fading:
-                raise InputError("is required: fading erases bits, so say how they are protected")
-            if channel := groups.get(number):
-                rates = [fleet.uplink, fleet.downlink][: 1 + channel.downlink]
-                _check_links(channel, group.count, max(rate[fleet.slices[number]].max() for rate in rates))
-    for link, entry in layout.channels.items():
-        with under("network.channels.channel"):
-            a, b = link
-            links[link] = _channel(scenario, entry.channel, False)
-            _check_links(links[link], 1, max(layout.topology.bandwidth[a, b], layout.topology.bandwidth[b, a]))
+    groups, links = _of_groups(scenario, fleet), _of_links(scenario, layout)
     used = [*groups.values(), *links.values()]
     if scenario.channel and not used:
         raise InputError("has no effect, since every group has channel = false", "channel")
-    if (
-        scenario.channel
-        and scenario.channel.erasure is not None
-        and not links
-        and groups.keys() <= fleet.cell_erasures.keys()
-    ):
-        raise InputError("has no effect, since fading gives every device its own", "channel.erasure")
+    if scenario.channel and not links and groups.keys() <= fleet.cell_erasures.keys():
+        with under("channel"):
+            scenario.channel.refuse("erasure", because="when fading gives every device its own")
     if scenario.compression and not all(channel.retransmission for channel in used):
         raise InputError("needs channel.retransmission: a code for each value has its own quantizer", "compression")
     if not (used or scenario.compression):
@@ -63,16 +44,35 @@ def wire(
     return Channels(media, scenario.compression, payload, size, fleet), schedules
 
 
+def _of_groups(scenario: Scenario, fleet: Fleet) -> dict[int, Channel]:
+    channels = {}
+    for number, (name, group) in enumerate(scenario.devices.items()):
+        fading, own = number in fleet.cell_erasures, group.channel
+        with under(f"devices.{name}.channel" if own is not True or fading else "channel"):
+            if isinstance(own, dict) or (own and scenario.channel):
+                channel = channels[number] = _channel(scenario, own if isinstance(own, dict) else {}, fading)
+                rates = [fleet.uplink, fleet.downlink][: 1 + channel.downlink]
+                _check_links(channel, group.count, max(rate[fleet.slices[number]].max() for rate in rates))
+            elif fading:
+                raise InputError("is required: fading erases bits, so say how they are protected")
+    return channels
+
+
+def _of_links(scenario: Scenario, layout: Layout) -> dict[frozenset[int], Channel]:
+    channels, rates = {}, layout.topology.bandwidth
+    for link, entry in layout.channels.items():
+        with under("network.channels.channel"):
+            a, b = link
+            channels[link] = _channel(scenario, entry.channel, fading=False)
+            _check_links(channels[link], 1, max(rates[a, b], rates[b, a]))
+    return channels
+
+
 def _channel(scenario: Scenario, override: dict[str, Any], fading: bool) -> Channel:
-    channel = scenario.channel
-    if override or not channel:
-        with one_line_errors():
-            given = (
-                {key: value for key, value in channel.as_table().items() if key in channel.model_fields_set}
-                if channel
-                else {}
-            )
-            channel = Channel.model_validate(merge(given, override, "channel"))
+    shared = scenario.channel
+    given = shared.model_dump(mode="json", exclude_none=True, include=shared.model_fields_set) if shared else {}
+    with one_line_errors():
+        channel = Channel.model_validate(merge(given, override, "channel"))
     if fading and "erasure" in override:
         raise InputError("has no effect in a cell with fading", "erasure")
     if channel.erasure is None and not fading:

@@ -14,6 +14,7 @@ from netfl.errors import InputError
 from netfl.scenario.settings import Count, NonNegative, Positive, Settings
 
 MOST_BITS = 16
+LONGEST_BLOCK = 1024
 MOST_STATES = 2 * 10**8
 
 
@@ -44,7 +45,13 @@ class Allocation(Settings):
     """Bits and block length for each round, from the convergence bound. `channel.length` becomes the mean to keep to.
     For a neural network the constants are guesses, and the schedule is a heuristic."""
 
-    lengths: Annotated[list[Count], Field(min_length=1, max_length=64)] = [8, 16, 32, 64, 128]
+    lengths: Annotated[list[Annotated[Count, Field(le=LONGEST_BLOCK)]], Field(min_length=1, max_length=64)] = [
+        8,
+        16,
+        32,
+        64,
+        128,
+    ]
     """The block lengths to choose from."""
     mu: Positive
     """The loss's strong convexity."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from netfl.channel.allocation import MOST_BITS, Allocation
+from netfl.channel.allocation import LONGEST_BLOCK, MOST_BITS, Allocation
 from netfl.channel.catalogue import bit_counts, check_block, make_code
 from netfl.channel.retransmission import RETRANSMISSIONS, Retransmission
 from netfl.channel.scheme import Mix, Scheme
@@ -13,7 +13,7 @@ from netfl.scenario.distributions import PerDevice, Spread
 from netfl.scenario.settings import Fraction, Kinds, Settings
 from netfl.scenario.units import Duration
 
-LONGEST_BLOCK, LONGEST_ML_BLOCK = 1024, 128
+LONGEST_ML_BLOCK = 128
 DEFAULT_BITS, DEFAULT_LENGTH = 5, 32
 _ANY_CODE = {"bits", "fill", "range"}
 # The keys that each way of sending uses.
@@ -93,10 +93,9 @@ class Channel(Settings):
         lengths = self.allocation.lengths if self.allocation else []
         if self.allocation:
             self.refuse("bits", because="with an allocation, which picks them")
-            for length in (
-                length for length in lengths if min(bit_counts(self.code, length), default=MOST_BITS + 1) > MOST_BITS
-            ):
-                raise InputError(f"there is no {self.code} code of length {length} for one value", "allocation.lengths")
+            for length in lengths:
+                if not set(bit_counts(self.code, length)) & set(range(MOST_BITS + 1)):
+                    raise InputError(f"no {self.code} code of length {length} holds one value", "allocation.lengths")
             if min(lengths) > self.block[0]:
                 raise InputError(f"are all above the mean length of {self.block[0]}", "allocation.lengths")
         elif self.code != "auto":
