@@ -45,6 +45,7 @@ def _read(scenario: Path, assignments: list[str] | None) -> "Study":
     from netfl.scenario.reading import read_study
 
     gc.freeze()  # the collector would search torch's objects during the imports, the run and the exit: 0.7 s in all
+    gc.set_threshold(20_000)  # open tasks are many, long-lived and free of cycles
     gc.enable()
     with blame(scenario):
         overrides = dict(map(read_assignment, assignments or ()))

@@ -79,6 +79,9 @@ class Path:
         self.level = UNLIMITED
         self.capped_rate = self._flows = 0
         self.capped, self.levelled, self._ends = Heap(), Heap(), Heap()  # by falling cap, rising cap, and end
+        # On a crowded link the level stays far below every cap, so levelled flows are ranked only when it gets near.
+        self._unranked: dict[Flow, None] = {}
+        self.least_unranked = UNLIMITED
         self._served = self._since = 0  # what a flow that had always been at the level would have drained, and when
         self._timer: Timer | None = None
         self._due = 0
@@ -86,7 +89,7 @@ class Path:
 
     def load(self, link: Link) -> Sequence[int]:
         """What the capped flows take of a link, and what the others take for each unit of the level."""
-        return self.air[link] if link.by_air else (self.capped_rate, self.levelled.size)  # type: ignore[index]
+        return self.air[link] if link.by_air else (self.capped_rate, self._ends.size)  # type: ignore[index]
 
     def _count_air(self, flow: Flow, sign: int) -> None:
         for link, load in self.air.items():
@@ -123,9 +126,14 @@ class Path:
     def advance(self) -> None:
         """Bring the counter up to now. This must come before any change of level or sides."""
         now = self._clock.now
-        if self.levelled.size:
+        if self._ends.size:
             self._served += self.level * (now - self._since)
         self._since = now
+
+    def rank(self) -> None:
+        for flow in self._unranked:
+            flow.by_cap = self.levelled.push(flow.cap, flow)
+        self._unranked, self.least_unranked = {}, UNLIMITED
 
     def switch(self, flow: Flow) -> None:
         left, was_levelled = self.remaining(flow), flow.by_end is not None
@@ -139,7 +147,9 @@ class Path:
             flow.timer = Timer(self._clock, left // flow.cap, Phase.DRAIN, flow.drained) if flow.cap else None
             self.capped_rate += flow.cap
         else:
-            flow.by_cap = self.levelled.push(flow.cap, flow)
+            self._unranked[flow] = None
+            if flow.cap < self.least_unranked:
+                self.least_unranked = flow.cap
             flow.by_end = self._ends.push(self._served + left, flow)
         if self.air:
             self._count_air(flow, 1)
@@ -148,7 +158,8 @@ class Path:
         if self.air:
             self._count_air(flow, -1)
         if flow.by_end:
-            self.levelled.remove(flow.by_cap)
+            if self._unranked.pop(flow, True):
+                self.levelled.remove(flow.by_cap)
             self._ends.remove(flow.by_end)
         else:
             self.capped.remove(flow.by_cap)
@@ -159,7 +170,7 @@ class Path:
     def set_level(self, level: int) -> None:
         """A timer that is too early is kept, and looks again when it fires."""
         self.level, timer = level, self._timer
-        if level and self.levelled.size:
+        if level and self._ends.size:
             delay = (self._ends.entries[0][0] - self._served) // level
             due = self._since + delay if delay > 0 else self._since
             if timer and self._due <= due:

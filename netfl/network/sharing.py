@@ -72,17 +72,22 @@ def _at_least(paths: Sequence[Path], link: Link, room: int) -> int:
 def _fill(paths: Sequence[Path], link: Link, capacity: int) -> int:
     """The level that fills a link. Each flow that changes sides raises the bound, until it is exact."""
     while True:
-        room, count, high, low = capacity, 0, None, None
+        room, count = capacity, 0
         for path in paths:
             fixed, rising_by = path.load(link)
-            room, count = room - fixed, count + rising_by
+            room -= fixed
+            count += rising_by
+        even, high, low = room // count if count else UNLIMITED if room >= 0 else -1, None, None
+        for path in paths:
+            if path.least_unranked <= even < UNLIMITED:
+                path.rank()
             if path.capped.size and (high is None or path.capped.entries[0][0] < high[0]):
                 high = path.capped.entries[0]
-            if rising_by and (low is None or path.levelled.entries[0][0] < low[0]):
+            if path.levelled.size and (low is None or path.levelled.entries[0][0] < low[0]):
                 low = path.levelled.entries[0]
-        if high and -high[0] * count > room:
+        if high and -high[0] > even:
             high[2].path.switch(high[2])
-        elif low and low[0] * count <= room:  # so a level exists only where demand exceeds capacity
+        elif low and low[0] <= even:  # a tie is capped, so that a level exists only where demand exceeds capacity
             low[2].path.switch(low[2])
         else:
-            return room // count if count else UNLIMITED
+            return even
