@@ -13,7 +13,7 @@ import numpy as np
 from netfl.channel.catalogue import bit_counts, make_code
 from netfl.channel.codes import Floats
 from netfl.channel.quantizer import Values, peaks, tensors
-from netfl.channel.scheme import Mix, Scheme
+from netfl.channel.scheme import Mix, Scheme, mean_rate
 
 CHOICE_BITS = 16  # in the header
 MOST_BITS = 24  # all that a 32-bit float holds
@@ -35,7 +35,7 @@ class Options(NamedTuple):
 
 @lru_cache(256)
 def _options(length: int, expected: Mix) -> list[Options]:
-    erasure = sum(share * rate for share, rate in expected)
+    erasure = mean_rate(expected)
 
     def schemes(bits: int) -> Iterator[Scheme]:
         for name, decoder in FAMILIES:

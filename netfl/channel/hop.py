@@ -8,7 +8,7 @@ import numpy as np
 
 from netfl.channel import auto
 from netfl.channel.quantizer import RANGE_BITS, Values, peaks, scaled
-from netfl.channel.scheme import Mix
+from netfl.channel.scheme import Mix, mean_rate
 from netfl.channel.settings import Channel
 
 
@@ -49,14 +49,12 @@ class Coding:
         received = scheme.send(sent, low, high, self.met, rng)
         code = scheme.code
         return received if channel.range else scaled(received, sizes, ranges * gain), {
-            **{
-                "code": code.name,
-                "length": code.length,
-                "bits": code.bits,
-                "decoder": code.decoder,
-                "fill": scheme.fill,
-            },
+            "code": code.name,
+            "length": code.length,
+            "bits": code.bits,
+            "decoder": code.decoder,
+            "fill": scheme.fill,
             "clip_rms": clip,
             "clipped_share": (np.count_nonzero(sent < low) + np.count_nonzero(sent > high)) / len(x),
-            "erasure": sum(share * erasure for share, erasure in self.met),
+            "erasure": mean_rate(self.met),
         }

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from netfl.channel.catalogue import bit_counts, check_block, make_code
+from netfl.channel.scheme import cuts
 from netfl.channel.weather import MOST_SPELLS, Weather
 from netfl.engine.time import ticks
 from netfl.scenario.settings import Count, Settings
@@ -51,7 +52,7 @@ class Packets(Retransmission):
             delay = attempt * ticks(self.feedback_delay)
             met = weather.met(uses, delay, missing * self.length)
             uses += missing * self.length
-            counts = np.diff(np.round(np.cumsum([0] + [share for share, _ in met]) * missing).astype(int))
+            counts = np.diff(cuts(met, missing))
             if not (missing := int(rng.binomial(counts, [self.loss(weather.mean, rate) for _, rate in met]).sum())):
                 break
         return Delivery(uses, delay, missing > 0)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from netfl.channel.bits import LANES, Planes, bernoulli, pack, unpack
 from netfl.channel.codes import Code, Floats
@@ -11,6 +12,15 @@ from netfl.channel.quantizer import Values, dequantize, quantize
 # Erasure rates, each with its share: of a message in the order sent, or of all time.
 Mix = tuple[tuple[float, float], ...]
 CHUNK_SYMBOLS = 2**22
+
+
+def mean_rate(mix: Mix) -> float:
+    return sum(share * erasure for share, erasure in mix)
+
+
+def cuts(mix: Mix, count: int) -> NDArray[np.int64]:
+    """Where each rate's part of `count` items begins, and where the last ends."""
+    return np.round(np.cumsum([0] + [share for share, _ in mix]) * count).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Scheme:
     def send(self, x: Values, low: float, high: float, met: Mix, rng: np.random.Generator) -> Values:
         """What the receiver makes of x, on a link that goes through the rates `met`."""
         words, received = -(-len(x) // LANES), np.empty_like(x)
-        ends = np.round(np.cumsum([0] + [share for share, _ in met]) * words).astype(int) * LANES
+        ends = cuts(met, words) * LANES
         step = max(CHUNK_SYMBOLS // max(self.code.length, 32) // LANES, 16) * LANES
         clean = self.clean() if self.fill == "drop" else 1.0
         for first, end, (_, erasure) in zip(ends, ends[1:], met, strict=False):

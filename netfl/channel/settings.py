@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from netfl.channel.allocation import LONGEST_BLOCK, MOST_BITS, Allocation
 from netfl.channel.catalogue import bit_counts, check_block, make_code
 from netfl.channel.retransmission import RETRANSMISSIONS, Retransmission
-from netfl.channel.scheme import Mix, Scheme
+from netfl.channel.scheme import Mix, Scheme, mean_rate
 from netfl.errors import InputError
 from netfl.scenario.distributions import PerDevice, Spread
 from netfl.scenario.settings import Fraction, Kinds, Settings
@@ -124,6 +124,7 @@ class Channel(Settings):
 
     def scheme(self, length: int, bits: int, expected: Mix) -> Scheme:
         equal = self.protection == "equal" or self.code == "ldpc"
-        design = sum(share * erasure for share, erasure in expected)
         decoder = self.decoder if self.decoder in ("ml", "genie") else None
-        return Scheme(make_code(self.code, length, bits, design, decoder, equal), self.fill, expected, equal)
+        return Scheme(
+            make_code(self.code, length, bits, mean_rate(expected), decoder, equal), self.fill, expected, equal
+        )

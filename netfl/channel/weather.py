@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from netfl.channel.scheme import Mix
+from netfl.channel.scheme import Mix, mean_rate
 from netfl.engine.spells import Spells
 from netfl.engine.time import SECOND
 
@@ -18,7 +18,7 @@ class Weather:
 
     @property
     def mean(self) -> float:
-        return sum(share * erasure for share, erasure in self.expected)
+        return mean_rate(self.expected)
 
     def spell(self, uses: int, waited: int) -> tuple[float, float]:
         """After this many uses and nanoseconds of waiting: the rate, and for how many more uses it holds."""

@@ -107,7 +107,7 @@ class Resample(Partition):
     """A number, a list or a distribution; rounded."""
 
     def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
-        sizes = deal(self.samples_per_client, stream.branch(0).uniform(np.arange(devices, dtype=np.uint64)))
+        sizes = deal(self.samples_per_client, stream.branch(0).uniforms(0, devices))
         return Resampled(dataset, sizes.round().clip(1, MOST_SAMPLES).astype(np.int64), stream.branch(1))
 
 

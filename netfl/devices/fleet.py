@@ -32,7 +32,7 @@ class Fleet:
         self.has_cells = any(group.cell for group in self.groups)
         for number, (group, devices) in enumerate(zip(self.groups, self.slices, strict=True)):
             if group.cell:
-                places = Stream(seed, "place").uniform(np.arange(devices.start, devices.stop, dtype=np.uint64))
+                places = Stream(seed, "place").uniforms(devices.start, devices.stop)
                 rates, erasures = group.cell.links(places)
                 self.quantities[number] |= {"uplink": rates, "downlink": rates}
                 self.cell_erasures |= {number: erasures} if group.cell.fading != "none" else {}
@@ -58,7 +58,7 @@ class Fleet:
                     self._traces[number, key] = quantity.load(self._files, self.groups[number].count)
                 quantity = [trace.mean for trace in self._traces[number, key]]
             if quantity is not None:
-                u = stream.uniform(np.arange(devices.start, devices.stop, dtype=np.uint64))
+                u = stream.uniforms(devices.start, devices.stop)
                 values[devices] = deal(quantity, 1 - u if key == "flops" else u)
         return values
 

@@ -28,7 +28,7 @@ class AvailabilitySettings(Settings):
 
 
 def _dealt(quantity: PerDevice, devices: range, seed: int, purpose: str) -> Floats:
-    return deal(quantity, Stream(seed, purpose).uniform(np.arange(devices.start, devices.stop, dtype=np.uint64)))
+    return deal(quantity, Stream(seed, purpose).uniforms(devices.start, devices.stop))
 
 
 class Churn(AvailabilitySettings):

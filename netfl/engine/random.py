@@ -5,7 +5,7 @@ That is what pairs variants: device 7's third task is as slow in one as in the o
 
 from hashlib import blake2b
 from struct import Struct
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,13 +28,13 @@ class Stream:
             z ^= z >> 31
         return z
 
-    @overload
-    def uniform(self, first: int, /, *counters: int) -> float: ...
-    @overload
-    def uniform(self, first: NDArray[np.uint64], /, *counters: int) -> NDArray[np.float64]: ...
     def uniform(self, *counters: Any) -> Any:
-        """Strictly between 0 and 1. An array of counters gives the same draws as one call for each."""
+        """Strictly between 0 and 1."""
         return ((self.bits(*counters) >> 12) + 0.5) * 2.0**-52
+
+    def uniforms(self, start: int, stop: int) -> NDArray[np.float64]:
+        """`uniform(i)` for each i in this range, at once."""
+        return self.uniform(np.arange(start, stop, dtype=np.uint64))
 
     def words(self, first: int, second: int) -> tuple[int, ...]:
         """Sixteen numbers of 32 bits, for the price of about one `uniform`."""

@@ -50,7 +50,7 @@ def media_of(
 
     def medium(channel: Channel, first: int, count: int) -> Medium:
         assert channel.erasure is not None
-        draws = stream.uniform(np.arange(first, first + count, dtype=np.uint64))
+        draws = stream.uniforms(first, first + count)
         return Medium(channel, deal(channel.erasure, draws).clip(0, 1), first)
 
     media: dict[object, Medium] = {link: medium(links[link], fleet.size + i, 1) for i, link in enumerate(links)}

@@ -61,23 +61,21 @@ class Sharing:
 
 
 def _at_least(paths: Sequence[Path], link: Link, room: int) -> int:
-    """A lower bound on the level that fills a link: a flow on the wrong side only overstates the load."""
+    """A lower bound on the level that fills a link: a flow on the wrong side only overstates the load.
+
+    It is -1 if the capped flows alone overfill the link.
+    """
     count = 0
     for path in paths:
         fixed, rising_by = path.load(link)
         room, count = room - fixed, count + rising_by
-    return 0 if room < 0 else room // count if count else UNLIMITED
+    return -1 if room < 0 else room // count if count else UNLIMITED
 
 
 def _fill(paths: Sequence[Path], link: Link, capacity: int) -> int:
     """The level that fills a link. Each flow that changes sides raises the bound, until it is exact."""
     while True:
-        room, count = capacity, 0
-        for path in paths:
-            fixed, rising_by = path.load(link)
-            room -= fixed
-            count += rising_by
-        even, high, low = room // count if count else UNLIMITED if room >= 0 else -1, None, None
+        even, high, low = _at_least(paths, link, capacity), None, None
         for path in paths:
             if path.least_unranked <= even < UNLIMITED:
                 path.rank()

@@ -107,7 +107,7 @@ class Topology:
 def _defaults(default: DefaultLink, key: str, links: int, seed: int) -> list[float] | list[None]:
     if (quantity := getattr(default, key)) is None:
         return [None] * links
-    return deal(quantity, Stream(seed, f"link {key}").uniform(np.arange(links, dtype=np.uint64))).tolist()
+    return deal(quantity, Stream(seed, f"link {key}").uniforms(0, links)).tolist()
 
 
 def _filled(key: str, given: float | None, default: float | None) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterable
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -92,14 +93,14 @@ class Hierarchical(Rounds):
             periods = [clock.process(edge.period()) for edge in edges]
             deadline = None
             if self.cloud_deadline:
-                deadline = Timer(clock, ticks(self.cloud_deadline), Phase.APPLY + 1, lambda _, p=periods: _cut(p))  # type: ignore[misc]
+                deadline = Timer(clock, ticks(self.cloud_deadline), Phase.APPLY + 1, partial(_cut, periods))
             yield clock.all_of(periods)
             if deadline:
                 deadline.cancel()
             yield from _average(cloud, [edge for edge in edges if edge.applied], self.draws_by_size)
 
 
-def _cut(periods: list[simpy.Process]) -> None:
+def _cut(periods: list[simpy.Process], _: object) -> None:
     for period in periods:
         if period.is_alive:
             period.interrupt()
@@ -109,14 +110,14 @@ def _average(cloud: Server, edges: list["Edge"], drawn_by_size: bool) -> Process
     """An edge counts for the devices that contributed to its model, so one edge round a period is plain FedAvg."""
     shares = []
     if edges:
-        if cloud.aggregation_ticks:
-            yield Timer(cloud.world.clock, cloud.aggregation_ticks, Phase.APPLY)
-        contributors = [list({task.device: task for task, _ in edge.applied}.values()) for edge in edges]
-        weights = iter(cloud.rule.weigh([task for tasks in contributors for task in tasks]))
-        shares = [sum(next(weights) for _ in tasks) for tasks in contributors]
+        yield from cloud.take_time()
         if drawn_by_size:  # size counted only within each edge, and its sample stands for all its devices
             held = [int(cloud.world.workload.samples[edge.devices].sum()) for edge in edges]
             shares = [samples / sum(held) for samples in held]
+        else:
+            contributors = [list({task.device: task for task, _ in edge.applied}.values()) for edge in edges]
+            weights = iter(cloud.rule.weigh([task for tasks in contributors for task in tasks]))
+            shares = [sum(next(weights) for _ in tasks) for tasks in contributors]
         cloud.model = cloud.world.learner.average([edge.model for edge in edges], shares)
     cloud.conclude(
         (task, share * weight) for edge, share in zip(edges, shares, strict=True) for task, weight in edge.applied

@@ -55,17 +55,22 @@ class Server:
         self.round = 0  # rounds completed
         self.accepted = 0  # updates applied
         self.inbox = Inbox(world.clock)  # tasks that have ended
-        self.aggregation_ticks, self.detection_ticks = ticks(protocol.aggregation_time), ticks(protocol.detection_delay)
+        self._aggregation_ticks = ticks(protocol.aggregation_time)
+        self.detection_ticks = ticks(protocol.detection_delay)
 
     def aggregate(self, updates: Sequence[Task]) -> Process:
         """End a round. Without updates the model stays, and the round still counts."""
         weights = []
         if updates:
-            if self.aggregation_ticks:
-                yield Timer(self.world.clock, self.aggregation_ticks, Phase.APPLY)
+            yield from self.take_time()
             weights = self.rule.weigh(updates)
             self.model = self.world.learner.aggregate(self.model, updates, weights)
         self.conclude(zip(updates, weights, strict=True))
+
+    def take_time(self) -> Process:
+        """What a change of the model costs."""
+        if self._aggregation_ticks:
+            yield Timer(self.world.clock, self._aggregation_ticks, Phase.APPLY)
 
     def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
         """The model now holds these updates, at these weights."""

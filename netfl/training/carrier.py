@@ -24,9 +24,8 @@ class Carrier:
     def __init__(self, sizes: Sequence[int], seed: int) -> None:
         self._sizes, self._draws = sizes, Stream(seed, "compression")
         self._residuals: dict[int, Order[Values]] = {}  # error feedback, by device
-        self._pending: dict[
-            Key, tuple[Order[Values] | None, Order[Values]]
-        ] = {}  # the residual if refused, if accepted
+        # For each update on its way: the residual if it is refused, and if it is accepted.
+        self._pending: dict[Key, tuple[Order[Values] | None, Order[Values]]] = {}
         self._reports: dict[Key, list[dict[str, Any]]] = {}
         self._accepted: list[tuple[Key, float]] = []
 
