@@ -7,7 +7,8 @@ from netfl.scenario.files import Files
 from netfl.scenario.schema import Scenario
 
 
-def check_comparable(scenarios: Sequence[Scenario], files: Files) -> None:
+def comparable(scenarios: Sequence[Scenario], files: Files) -> Sequence[Scenario]:
+    """The scenarios, with the defaults that hold for a whole study."""
     if len({scenario.protocol.kind for scenario in scenarios}) > 1 and any(s.stop.rounds for s in scenarios):
         raise InputError("a study that mixes protocols must stop by time: their rounds are not alike", "stop.rounds")
     if len({scenario.evaluation.on for scenario in scenarios}) > 1:
@@ -28,3 +29,4 @@ def check_comparable(scenarios: Sequence[Scenario], files: Files) -> None:
         if priced and len(values) > 1:
             problem = f"prices one step of one model at one batch size, but the runs differ in {what}"
             raise InputError(f"{problem}; use sample_time or flops", f"devices.{priced[0]}.step_time")
+    return scenarios

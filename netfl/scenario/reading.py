@@ -6,7 +6,7 @@ import math
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from netfl.errors import InputError, blame, hint
-from netfl.scenario.fairness import check_comparable
+from netfl.scenario.fairness import comparable
 from netfl.scenario.files import Files, read_text
 from netfl.scenario.overrides import Table, flatten, merge, nest
 from netfl.scenario.schema import Scenario
@@ -93,7 +93,8 @@ def read_study(
             variants += _expand(
                 name, merge(document, own), sweep, merge(changes, own_changes.get(name, {}), defaults=False), files
             )
-        check_comparable([variant.scenario for variant in variants], files)
+        scenarios = comparable([variant.scenario for variant in variants], files)
+        variants = [replace(variant, scenario=s) for variant, s in zip(variants, scenarios, strict=True)]
         return Study(file, range(keys.seed, keys.seed + keys.repeats), variants, files)
 
 
@@ -116,7 +117,7 @@ def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table,
             key: json.dumps(v, ensure_ascii=False) if isinstance(v, list | dict) else v for key, v in point.items()
         }
         with blame(_place(_label(name, shown))), one_line_errors():
-            scenario = Scenario.model_validate(settle(point)).resolved(files)
+            scenario = Scenario.model_validate(settle(point), context=files).resolved(files)
         yield Variant(name, shown, scenario)
 
 
