@@ -25,6 +25,8 @@ class Slot:
     def accumulate(self, gradient: Tensor) -> None:
         if self.decay == 1:
             self.target.add_(gradient)
+        elif self.decay == 0:  # whatever the target held, NaN included
+            self.target.copy_(gradient)
         else:
             torch.add(gradient, self.target, alpha=self.decay, out=self.target)
 

@@ -1,13 +1,15 @@
 """A torch module, and the flat form in which its copies are stored, sent and averaged."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from netfl.data.dataset import Dataset
 from netfl.errors import InputError
@@ -18,6 +20,17 @@ class State(NamedTuple):
 
     parameters: Tensor  # the trainable ones
     buffers: Tensor  # batch-norm statistics and counters, in 64 bits; they are averaged, never optimised
+    extra: tuple[Tensor, ...] = ()  # further vectors that travel with it, such as a control variate
+
+
+class _Initial(State):
+    """Unpacks to parameters and buffers alone, which is how `Run` sizes a message."""
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.parameters, self.buffers))
+
+    def _replace(self, **fields: Any) -> State:  # type: ignore[override]
+        return State(self.parameters, self.buffers)._replace(**fields)
 
 
 @contextmanager
@@ -29,33 +42,39 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class Net:
-    def __init__(self, module: nn.Module, dataset: Dataset) -> None:
+    def __init__(self, module: nn.Module, dataset: Dataset, outputs: int | None = None) -> None:
+        """`outputs` demands more outputs than the data need."""
         self.module = module.to("cpu", torch.float32)
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise InputError("has no trainable parameters")
         self._sample = torch.from_numpy(dataset.train.x[:1])
-        self.shape, self.activations = self._probe(dataset)
+        self.head: nn.Linear | None = None  # the dense layer that runs last
+        self.feature_size: int | None = None  # the width of its input, if that is one vector a sample
+        self.tokens = False  # whether the module takes whole numbers
+        self.shape, self.activations = self._probe(dataset, outputs)
+        self.plan: Any = None  # how to stack it, once that has been worked out
+        self.evict: Callable[[], None] | None = None  # set by a stack whose weights the module is holding
         stored = module.state_dict()
         self._buffer_names = [name for name, _ in module.named_buffers() if name in stored]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.initial = State(torch.cat([p.detach().flatten() for p in self.parameters]), self.read_buffers())
+        self.initial: Any = _Initial(torch.cat([p.detach().flatten() for p in self.parameters]), self.read_buffers())
 
-    def _probe(self, dataset: Dataset) -> tuple[tuple[int, ...], int]:
+    def _probe(self, dataset: Dataset, demanded: int | None) -> tuple[tuple[int, ...], int]:
         """The shape in which the module takes a sample, and the values that its layers output for one.
 
         A module does not say what it takes, so the forms are tried in turn: flat, as stored, without a lone channel,
         and the same as whole numbers, for an embedding.
         """
         shapes = [tuple(self._sample.shape[1:]), dataset.shape, dataset.shape[dataset.shape[0] == 1 :]]
-        outputs: list[object] = []
-        hooks = [layer.register_forward_hook(lambda *call: outputs.append(call[2])) for layer in self.module.modules()]
+        calls: list[tuple[nn.Module, Any, Any]] = []
+        hooks = [layer.register_forward_hook(lambda *call: calls.append(call)) for layer in self.module.modules()]
         problems = []
         try:
             for whole, shape in product(
                 [False, True][: 1 + bool((self._sample % 1 == 0).all())], dict.fromkeys(shapes)
             ):
-                outputs.clear()
+                calls.clear()
                 x = self._sample.view(1, *shape).repeat_interleave(2, 0)
                 try:
                     with torch.no_grad():
@@ -68,9 +87,16 @@ class Net:
                     continue
                 if scores.shape[1] < dataset.classes:
                     raise InputError(f"has {scores.shape[1]} outputs, but the data have {dataset.classes} classes")
+                if demanded and scores.shape[1] < demanded:
+                    raise InputError(f"has {scores.shape[1]} outputs, but the algorithm needs {demanded}")
                 if whole:
+                    self.tokens = True
                     self.module.register_forward_pre_hook(lambda _, inputs: inputs[0].long())
-                return shape, sum(output.numel() for output in outputs if isinstance(output, Tensor)) // 2
+                for layer, inputs, _ in calls:
+                    if isinstance(layer, nn.Linear):
+                        flat = inputs and inputs[0].shape == (2, layer.in_features)
+                        self.head, self.feature_size = layer, layer.in_features if flat else None
+                return shape, sum(output.numel() for *_, output in calls if isinstance(output, Tensor)) // 2
         finally:
             for hook in hooks:
                 hook.remove()
@@ -80,17 +106,43 @@ class Net:
         """A batch to try the module on."""
         return self._sample.view(1, *self.shape).repeat_interleave(2, 0).to(self.parameters[0].dtype)
 
-    def _buffers(self) -> list[Tensor]:
+    def buffers(self) -> list[Tensor]:
         return [self.module.get_buffer(name) for name in self._buffer_names]  # by name: a module may rebind one
 
+    @cached_property
+    def norm_masks(self) -> tuple[Tensor, Tensor]:
+        """Which values of a state's parameters, and of its buffers, belong to batch-norm layers."""
+        norms = nn.ModuleList(layer for layer in self.module.modules() if isinstance(layer, _BatchNorm))
+        return _mask(self.parameters, set(norms.parameters())), _mask(self.buffers(), set(norms.buffers()))
+
+    @cached_property
+    def head_mask(self) -> Tensor:
+        """Which values of a state's parameters belong to the last dense layer."""
+        return _mask(self.parameters, set(self.head.parameters() if self.head else ()))
+
+    def shaped(self, flat: Tensor) -> list[Tensor]:
+        """`[clients, values]` as a view `[clients, *shape]` of each parameter."""
+        parts = zip(self.parameters, flat.split(self.sizes, 1), strict=True)
+        return [part.unflatten(1, parameter.shape or (1,)) for parameter, part in parts]
+
+    def vacate(self) -> None:
+        """Take the module back from the stack that last ran on it, which keeps its weights."""
+        if evict := self.evict:
+            self.evict = None
+            evict()
+
     def read_buffers(self) -> Tensor:
-        return torch.cat([torch.empty(0, dtype=torch.float64), *(b.detach().flatten() for b in self._buffers())])
+        return torch.cat([torch.empty(0, dtype=torch.float64), *(b.detach().flatten() for b in self.buffers())])
+
+    def load(self, state: State) -> None:
+        self.vacate()
+        self.write(state)
 
     @torch.no_grad()
-    def load(self, state: State) -> None:
+    def write(self, state: State) -> None:
         for parameter, values in zip(self.parameters, state.parameters.split(self.sizes), strict=True):
             parameter.copy_(values.view(parameter.shape))
-        if buffers := self._buffers():
+        if buffers := self.buffers():
             for buffer, values in zip(buffers, state.buffers.split([b.numel() for b in buffers]), strict=True):
                 buffer.copy_((values if buffer.is_floating_point() else values.round()).view(buffer.shape))
 
@@ -103,6 +155,7 @@ class Net:
         from torch.nn.attention import SDPBackend, sdpa_kernel
         from torch.utils.flop_counter import FlopCounterMode
 
+        self.vacate()
         # The counter does not see into the fused LSTM and attention kernels.
         with (
             warnings.catch_warnings(action="ignore"),
@@ -117,3 +170,13 @@ class Net:
         if not counter.get_total_flops():
             raise InputError("torch counts no operations in this model; give devices a sample_time", "model")
         return int(counter.get_total_flops()) // 2
+
+
+def _mask(tensors: Sequence[Tensor], chosen: Set[Tensor]) -> Tensor:
+    return torch.cat([torch.empty(0, dtype=torch.bool), *(torch.full([t.numel()], t in chosen) for t in tensors)])
+
+
+def side_by_side(vectors: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, without a copy if they are all one."""
+    shared = all(vector is vectors[0] for vector in vectors)
+    return vectors[0].expand(len(vectors), -1) if shared else torch.stack(list(vectors))

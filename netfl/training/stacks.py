@@ -4,28 +4,55 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
+from netfl.training import single
 from netfl.training.layers import ON_IMAGES, Slot, has_hooks, leaves, pooling_first, stacked
-from netfl.training.net import Net, State
+from netfl.training.net import Net, State, side_by_side
+
+MOST = 2**20
 
 
 class Stack(Protocol):
     slots: list[Slot]
+    most: int  # clients that it can hold
 
-    def load(self, models: Sequence[State]) -> list[Tensor]:
-        """Fill the slots with a copy of each model, and return the originals in the slots' shapes."""
+    def load(self, models: Sequence[State], seeds: Sequence[int] | None = None) -> list[Tensor]:
+        """Fill the slots with a copy of each model, and return the originals in the slots' shapes.
 
-    def forward(self, x: Tensor) -> Tensor: ...
+        A client's seed keys its dropout.
+        """
+
+    def shaped(self, flat: Tensor) -> list[Tensor]:
+        """`[clients, values]` in the slots' shapes."""
+
+    def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
+        """Scores for `[clients, batch, ...]` samples, of the first so many clients. `real` is False for padding."""
+
+    @property
+    def features(self) -> Tensor:
+        """What the last dense layer was given in the latest forward pass, `[clients, batch, net.feature_size]`."""
 
     def backward(self, losses: Tensor, weights: Tensor) -> None:
         """Add the gradient of the weighted sum of the losses to each slot's target."""
 
-    def buffers(self) -> Tensor: ...
+    def buffers(self) -> Any:
+        """A list with each loaded client's buffers."""
+
+
+def make_stack(net: Net, frozen: bool = False) -> Stack:
+    """A frozen stack only runs forward, in eval mode and without autograd."""
+    return single.Single(net, frozen) if why_unstackable(net) else _Stacked(net, frozen)
 
 
 def why_unstackable(net: Net) -> str | None:
+    if net.plan is None:
+        net.vacate()
+        net.plan = _why_unstackable(net) or ""
+    return net.plan or None
+
+
+def _why_unstackable(net: Net) -> str | None:
     layers = list(leaves(net.module))
     used = [parameter for layer in layers for parameter in layer.parameters()]
     if len(used) != len(set(used)):
@@ -45,80 +72,50 @@ def why_unstackable(net: Net) -> str | None:
     return "it has buffers" if len(net.initial.buffers) else None
 
 
-def _starts(net: Net, models: Sequence[State]) -> list[Tensor]:
-    shared = all(model is models[0] for model in models)
-    flat = models[0].parameters.expand(len(models), -1) if shared else torch.stack([m.parameters for m in models])
-    return [
-        part.unflatten(1, p.shape or (1,)) for p, part in zip(net.parameters, flat.split(net.sizes, 1), strict=True)
-    ]
-
-
-class Stacked:
+class _Stacked:
     """Many clients at once, for a sequence of layers that all have a stacked form."""
 
-    def __init__(self, net: Net) -> None:
-        self._net = net
+    most = MOST
+    features: Tensor
+
+    def __init__(self, net: Net, frozen: bool = False) -> None:
+        self._net, self._frozen, self.shaped = net, frozen, net.shaped
         slots: dict[Tensor, Slot] = {parameter: Slot(parameter, parameter) for parameter in net.parameters}
         hook = torch.empty(0, requires_grad=True)
         self.slots = list(slots.values())
         self._layers = [
-            layer for module in pooling_first(leaves(net.module)) if (layer := stacked(module, slots, hook))
+            (module, layer) for module in pooling_first(leaves(net.module)) if (layer := stacked(module, slots, hook))
         ]
 
-    def load(self, models: Sequence[State]) -> list[Tensor]:
-        starts = _starts(self._net, models)
-        for slot, start in zip(self.slots, starts, strict=True):
-            slot.value = start.clone(memory_format=torch.contiguous_format)
-        return starts
+    def load(self, models: Sequence[State], seeds: Sequence[int] | None = None) -> list[Tensor]:
+        self._starts = self.shaped(side_by_side([model.parameters for model in models]))
+        for slot, start in zip(self.slots, self._starts, strict=True):
+            slot.value = start if self._frozen else start.clone(memory_format=torch.contiguous_format)
+        return self._starts
 
-    def forward(self, x: Tensor) -> Tensor:
-        for layer in self._layers:
-            x = layer(x)
+    def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
+        if self._frozen:
+            for slot, start in zip(self.slots, self._starts, strict=True):
+                slot.value = start[: len(x)]
+        with torch.set_grad_enabled(not self._frozen):
+            for module, layer in self._layers:
+                if module is self._net.head:
+                    self.features = x
+                x = layer(x)
         return x
 
     def backward(self, losses: Tensor, weights: Tensor) -> None:
         losses.backward(weights)
 
-    def buffers(self) -> Tensor:
-        return self._net.initial.buffers
+    def buffers(self) -> Any:
+        return [self._net.initial.buffers] * len(self._starts[0])
 
 
-class Single:
-    """One client at a time, on the module itself: any model at all."""
+class Stacked(_Stacked):
+    def buffers(self) -> Any:
+        return super().buffers()[0]
 
-    def __init__(self, net: Net) -> None:
-        self._net = net
-        self.slots = [Slot(parameter, parameter) for parameter in net.parameters]
-        self._spared: list[nn.Module] = []
-        for layer in net.module.modules():
-            if isinstance(layer, _BatchNorm):
-                layer.register_forward_pre_hook(self._spare_lone_sample)
 
-    def _spare_lone_sample(self, layer: nn.Module, inputs: Any) -> None:
-        """An epoch may end in a batch of one, which has no variance. It is normalised by the running statistics."""
-        if layer.training and inputs[0].numel() == inputs[0].shape[1]:
-            self._spared.append(layer.eval())
-
-    def load(self, models: Sequence[State]) -> list[Tensor]:
-        (model,) = models
-        self._net.load(model)
-        self._net.module.train()
-        for slot, parameter in zip(self.slots, self._net.parameters, strict=True):
-            slot.value = torch.atleast_1d(parameter.detach()).unsqueeze(0)
-        return _starts(self._net, models)
-
-    def forward(self, x: Tensor) -> Tensor:
-        scores: Tensor = self._net.module(x[0])
-        while self._spared:
-            self._spared.pop().train()
-        return scores.reshape(1, x.shape[1], -1)  # a model may squeeze a batch of one
-
-    def backward(self, losses: Tensor, weights: Tensor) -> None:
-        gradients = torch.autograd.grad(losses, self._net.parameters, weights, materialize_grads=True)
-        for slot, parameter, gradient in zip(self.slots, self._net.parameters, gradients, strict=True):
-            if parameter.data_ptr() != slot.value.data_ptr():  # the module rebound it, as a max-norm constraint does
-                parameter.data = slot.value.copy_(parameter.detach()).view(parameter.shape)
-            slot.accumulate(gradient)
-
-    def buffers(self) -> Tensor:
-        return self._net.read_buffers()
+class Single(single.Single):
+    def buffers(self) -> Any:
+        return super().buffers()[0]
