@@ -1,26 +1,35 @@
-"""A data set in memory."""
+"""A data set in memory, and how the arrays of any source become one."""
 
-from dataclasses import dataclass
-from typing import Any
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from netfl.engine.random import Stream
-from netfl.errors import InputError
+from netfl.errors import InputError, blame
 
 Ints = NDArray[np.int64]
+Task = Literal["classification", "regression"]
+MOST_VALUES = 2**31
 MOST_CLASSES = 100_000
+REGRESSION_HINT = 'set data.task = "regression" if they are quantities to predict'
+NOBODY = -1  # owns the test samples of clients that have no training samples
 
 
 @dataclass(frozen=True)
 class Samples:
     x: NDArray[np.float32]  # one flat row a sample
-    y: Ints
-    owner: Ints | None = None  # the device that holds each sample, where the data come with their own split
+    y: NDArray[Any]  # int64 labels, or float32 targets [samples, outputs]
+    owner: Ints | None = None  # the client that holds each sample, where the data come with their own split
 
     def __len__(self) -> int:
         return len(self.y)
+
+    def take(self, rows: NDArray[Any]) -> "Samples":
+        return Samples(self.x[rows], self.y[rows], None if self.owner is None else self.owner[rows])
 
 
 @dataclass(frozen=True)
@@ -28,44 +37,169 @@ class Dataset:
     train: Samples
     test: Samples
     shape: tuple[int, ...]  # of one sample; images are (channels, height, width)
-    classes: int
+    classes: int  # 0 for regression
+    clients: int = 0  # in the data's own split, if they have one
+    names: tuple[str, ...] = ()  # of the labels, where they were not given as 0, 1, 2, ...
+    server: Samples | None = None
+    unlabelled: NDArray[np.float32] | None = None  # the server's too
+
+    @property
+    def regression(self) -> bool:
+        return not self.classes
+
+    @property
+    def outputs(self) -> int:
+        """The width of a model's output."""
+        return self.classes or self.train.y.shape[1]
+
+    def name_of(self, label: int) -> str:
+        return self.names[label] if self.names else str(label)
+
+    def pooled(self) -> "Dataset":
+        """Without its own split."""
+        return replace(self, train=replace(self.train, owner=None), test=replace(self.test, owner=None), clients=0)
 
 
-def from_arrays(train: tuple[Any, Any], test: tuple[Any, Any] | None = None) -> Dataset:
-    """Without a test set, a fifth of each class is held out: the same fifth in every run."""
-    x, y = _checked(*train)
-    if test is None:
-        held = np.zeros(len(y), bool)
-        held[by_label(y, Stream(0, "holdout").generator())[::5]] = True
-        return from_arrays((x[~held], y[~held]), (x[held], y[held]))
-    test_x, test_y = _checked(*test)
-    if test_x.shape[1:] != x.shape[1:]:
-        raise InputError(f"training samples have the shape {x.shape[1:]}, but test samples {test_x.shape[1:]}")
+class Raw(NamedTuple):
+    x: Any
+    y: Any
+    owner: Any = None  # each sample's client, numbered from 0
+
+
+def from_arrays(
+    train: tuple[Any, ...], test: tuple[Any, ...] | None = None, task: Task | None = None, renumber: bool = False
+) -> Dataset:
+    """Without a test set, a fifth is held out. With `renumber`, the labels that occur become 0, 1, 2, ... in order."""
+    parts = [checked(Raw(*train))]
+    shape = parts[0].x.shape[1:]
+    if test is not None:
+        with blame("test set"):
+            parts.append(checked(Raw(*test)))
+        if parts[1].x.shape[1:] != shape:
+            raise InputError(f"training samples have the shape {shape}, but test samples {parts[1].x.shape[1:]}")
+    y = joined([part.y for part in parts], "labels")
+    y, names = (_targets(y), ()) if task == "regression" else _labels(y, task, renumber)
+    samples = [
+        Samples(part.x.reshape(len(labels), -1), labels, part.owner)
+        for part, labels in zip(parts, np.split(y, [len(parts[0].y)]), strict=False)
+    ]
+    learnt, scored = hold_out(samples[0]) if test is None else samples
+    if learnt.owner is None or (scored.owner is not None and (scored.owner == NOBODY).all()):
+        scored = replace(scored, owner=None)
     return Dataset(
-        Samples(x.reshape(len(y), -1), y),
-        Samples(test_x.reshape(len(test_y), -1), test_y),
-        (1, *x.shape[1:]) if x.ndim == 3 else x.shape[1:] or (1,),
-        int(max(y.max(), test_y.max())) + 1,
+        learnt,
+        scored,
+        (1, *shape) if len(shape) == 2 else shape or (1,),
+        0 if task == "regression" else int(y.max()) + 1,
+        0 if learnt.owner is None else int(learnt.owner.max()) + 1,
+        names,
     )
 
 
-def by_label(labels: Ints, rng: np.random.Generator) -> Ints:
-    """Sample numbers sorted by label, in random order within each."""
-    shuffled = rng.permutation(len(labels))
-    return shuffled[np.argsort(labels[shuffled], kind="stable")]
-
-
-def _checked(features: Any, labels: Any) -> tuple[NDArray[np.float32], Ints]:
+def checked(raw: Raw) -> Raw:
+    """Finite float32 features, with a label for each sample. Images of bytes are scaled to 0..1."""
     try:
-        x, y = np.asarray(features), np.asarray(labels).astype(np.float64)
+        x, y = _array(raw.x), _array(raw.y)
+        if x.dtype.kind in "cmM":
+            raise TypeError(f"not {x.dtype}")
         pixels = x.dtype == np.uint8 and x.ndim > 2
-        x = np.require(np.divide(x, 255, dtype=np.float32) if pixels else x, np.float32, ["C", "W"])
+        with np.errstate(over="ignore"):
+            x = np.require(np.divide(x, 255, dtype=np.float32) if pixels else x, np.float32, ["C", "W"])
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"features and labels must be arrays of numbers ({error})") from None
-    if y.ndim != 1 or x.shape[:1] != y.shape or not x.size:
+        raise InputError(f"features must be numbers, and all samples of one shape ({str(error)[:120]})") from None
+    if y.ndim not in (1, 2) or x.shape[:1] != y.shape[:1] or not x.size or not y.size:
         raise InputError(f"needs samples with one label each, not features of shape {x.shape} and labels of {y.shape}")
     if not np.isfinite([x.min(), x.max()]).all():
         raise InputError(f"sample {np.argwhere(~np.isfinite(x))[0, 0]} has a value that is missing or infinite")
-    if (wrong := ~((y == np.floor(y)) & (y >= 0) & (y < MOST_CLASSES))).any():
-        raise InputError(f"labels must be whole numbers from 0 to {MOST_CLASSES - 1:,}, not {y[wrong][0]}")
-    return x, y.astype(np.int64)
+    if y.dtype.kind == "O":
+        import pandas as pd
+
+        if (missing := pd.isna(y)).any():
+            raise InputError(f"sample {np.argwhere(missing)[0, 0]} has no label")
+        y = np.array(y.tolist())
+    if y.dtype.kind not in "biufSU":
+        raise InputError(f"labels must be numbers or text, not {y.dtype}")
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        raise InputError(f"sample {np.argwhere(~np.isfinite(y))[0, 0]} has a label that is missing or infinite")
+    return Raw(x, y.astype(str if y.dtype.kind in "SU" else np.float64).reshape(len(y), -1), raw.owner)
+
+
+def _array(values: Any) -> NDArray[Any]:
+    if hasattr(values, "detach"):  # a tensor, perhaps on a GPU or with a gradient
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    return np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+
+
+def joined(arrays: Sequence[NDArray[Any]], what: str) -> NDArray[Any]:
+    if len(shapes := list(dict.fromkeys(array.shape[1:] for array in arrays))) > 1:
+        raise InputError(f"some {what} have the shape {shapes[0]}, and others {shapes[1]}")
+    if len({array.dtype.kind == "U" for array in arrays}) > 1:
+        raise InputError(f"some {what} are text, and others numbers")
+    return np.concatenate(arrays)
+
+
+def gathered(clients: Sequence[Raw], numbers: Sequence[int]) -> Raw:
+    """Checked clients, one after another."""
+    owner = np.repeat(np.asarray(numbers, np.int64), [len(client.y) for client in clients])
+    return Raw(joined([c.x for c in clients], "samples"), joined([c.y for c in clients], "labels"), owner)
+
+
+def _targets(y: NDArray[Any]) -> NDArray[np.float32]:
+    if y.dtype.kind == "U":
+        raise InputError(f"regression needs numbers as targets, not text such as {reprlib.repr(y.item(0))}")
+    if np.abs(y).max() > np.finfo(np.float32).max:
+        raise InputError(f"a target of {np.abs(y).max():g} is too large for 32 bits")
+    return y.astype(np.float32)
+
+
+def _labels(y: NDArray[Any], task: Task | None, renumber: bool) -> tuple[NDArray[Any], tuple[str, ...]]:
+    if y.shape[1] > 1:
+        raise InputError(f"needs samples with one label each, not {y.shape[1]}; {REGRESSION_HINT}")
+    y, text = y[:, 0], y.dtype.kind == "U"
+    if not text and not (renumber and task) and (wrong := y != np.floor(y)).any():
+        raise InputError(f"labels must be whole numbers or text, not {y[wrong][0]:g}; {REGRESSION_HINT}")
+    names: tuple[str, ...] = ()
+    if text or renumber:
+        values, y = np.unique(y, return_inverse=True)
+        if not task and len(values) > max(20, len(y) // 4):
+            raise InputError(
+                f"{len(y):,} samples have {len(values):,} different labels; {REGRESSION_HINT}, "
+                'or "classification" if each is a class'
+            )
+        names = tuple(value if text else f"{value:.15g}" for value in values.tolist())
+    if (wrong := (y < 0) | (y >= MOST_CLASSES)).any():
+        raise InputError(f"labels must be from 0 to {MOST_CLASSES - 1:,}, not {y[wrong][0]:g}; {REGRESSION_HINT}")
+    return y.astype(np.int64), names
+
+
+def hold_out(samples: Samples) -> tuple[Samples, Samples]:
+    """Four fifths and a fifth of each label, within each client if there are any: the same fifth in every run."""
+    order = by_label(samples.y, Stream(0, "holdout").generator())
+    if samples.owner is not None:
+        order = order[np.argsort(samples.owner[order], kind="stable")]
+    held = np.zeros(len(samples), bool)
+    held[order[::5]] = True
+    if samples.owner is not None:
+        held &= np.bincount(samples.owner)[samples.owner] > 1
+    if held.all() or not held.any():
+        raise InputError("has too few samples to hold some out for testing")
+    return samples.take(~held), samples.take(held)
+
+
+def by_label(labels: NDArray[Any], rng: np.random.Generator) -> Ints:
+    """Sample numbers sorted by label (or by the first target), in random order within each."""
+    shuffled = rng.permutation(len(labels))
+    return shuffled[np.argsort((labels[:, 0] if labels.ndim == 2 else labels)[shuffled], kind="stable")]
+
+
+def ranks(labels: Ints, rng: np.random.Generator) -> Ints:
+    """Each sample's place in a random order of those with its label."""
+    sizes, places = np.bincount(labels), np.empty(len(labels), np.int64)
+    places[by_label(labels, rng)] = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return places
+
+
+def check_size(values: int) -> None:
+    if values > MOST_VALUES:
+        raise InputError(f"holds {values:,} values or more; the limit is {MOST_VALUES:,}")

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netfl.data.dataset import Dataset, from_arrays
+from netfl.data.dataset import MOST_VALUES, Dataset, from_arrays
 from netfl.errors import InputError, blame
 
-MOST_VALUES = 2**31
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 

@@ -1,6 +1,6 @@
 """Ways to deal a training set to devices. Each ends in bounded time."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -18,8 +18,10 @@ MOST_SAMPLES = 10**7
 
 
 class Partition(Settings):
+    needs_labels: ClassVar[bool] = False
+
     def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
-        return Disjoint(dataset, self.owners(dataset.train.y, devices, stream.generator()), devices)
+        return Disjoint(dataset, self.owners(dataset.train.y, devices, stream.generator()), devices, stream)
 
     def owners(self, labels: Ints, devices: int, rng: np.random.Generator) -> Ints:
         raise NotImplementedError
@@ -38,6 +40,8 @@ class Iid(Partition):
 class Shards(Partition):
     """Sorted by label, cut into equal shards, and dealt at random (McMahan et al., 2017)."""
 
+    needs_labels = True
+
     kind: Literal["shards"] = "shards"
     shards_per_client: Count = 2
     """Most devices then see this many labels."""
@@ -53,6 +57,8 @@ class Shards(Partition):
 
 class Dirichlet(Partition):
     """Each label is shared out by a Dirichlet draw over the devices, as in NIID-Bench (Li et al., 2022)."""
+
+    needs_labels = True
 
     kind: Literal["dirichlet"] = "dirichlet"
     alpha: Annotated[float, Field(ge=1e-6, le=1e9)] = 0.5
@@ -108,7 +114,7 @@ class Resample(Partition):
 
     def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
         sizes = deal(self.samples_per_client, stream.branch(0).uniforms(0, devices))
-        return Resampled(dataset, sizes.round().clip(1, MOST_SAMPLES).astype(np.int64), stream.branch(1))
+        return Resampled(dataset, sizes.round().clip(1, MOST_SAMPLES).astype(np.int64), stream)
 
 
 PARTITIONS = (Iid, Shards, Dirichlet, Resample)

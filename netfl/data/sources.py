@@ -1,5 +1,6 @@
 """The `[data]` table."""
 
+from dataclasses import replace
 from importlib.metadata import distribution
 from typing import Annotated, Literal, Self
 
@@ -8,15 +9,17 @@ from pydantic import Field, model_validator
 
 from netfl.data import synthetic
 from netfl.data.correlation import SpeedCorrelation
-from netfl.data.dataset import Dataset, from_arrays
+from netfl.data.dataset import Dataset, Task, from_arrays, hold_out
 from netfl.data.downloads import FASHION_MNIST, MNIST
 from netfl.data.idx import read_folder
 from netfl.data.partitions import PARTITIONS, Iid, Partition, Resample
+from netfl.data.scaling import Scale, scaled, shaped
 from netfl.data.split import Disjoint, Split
+from netfl.data.thinning import ServerData, long_tail
 from netfl.engine.random import Stream
-from netfl.errors import InputError, blame
+from netfl.errors import InputError, blame, under
 from netfl.scenario.files import Files
-from netfl.scenario.settings import Kinds, Settings
+from netfl.scenario.settings import Count, Kinds, Settings
 
 Deviation = Annotated[float, Field(ge=0, le=1e3)]
 
@@ -30,8 +33,18 @@ class Data(Settings):
     """A built-in data set."""
     path: str | None = None
     """A folder of IDX files, relative to the scenario file."""
+    task: Task | None = None
+    """Default: `classification`."""
+    shape: Annotated[list[Count], Field(min_length=1, max_length=4)] | None = None
+    """Of one sample, for images stored as rows: `[28, 28]`, or channels first, `[3, 32, 32]`."""
+    scale: Scale | None = None
+    """`standard` gives each feature mean 0 and deviation 1; `max` divides all by the largest; or `none`."""
     partition: Annotated[Partition, Kinds(*PARTITIONS)] | None = None
     """Default: `iid`. `synthetic` is drawn per device and takes no partition."""
+    long_tail: Annotated[float, Field(ge=1, le=1e9)] | None = None
+    """Thins the training set so that label sizes fall exponentially, the last to the first's over this factor."""
+    server: ServerData | None = None
+    """See below."""
     speed_correlation: SpeedCorrelation | None = None
     """See below."""
     alpha: Deviation | None = None
@@ -73,11 +86,30 @@ class Data(Settings):
                 return read_folder((MNIST if self.name == "mnist" else FASHION_MNIST).folder())
             raise InputError("is required, or else data.path")
 
-    def split(self, dataset: Dataset, devices: int, seed: int) -> Split:
-        if dataset.train.owner is not None:
-            return Disjoint(dataset, dataset.train.owner, devices)
+    def split(self, dataset: Dataset, devices: int, seed: int, validation: bool = False) -> Split:
+        """With `validation`, a fifth of the training set plays the test set."""
+        if validation:
+            with blame("data"):
+                train, test = hold_out(dataset.train)
+            dataset = replace(dataset, train=train, test=test)
+        if self.server:
+            with under("data.server"):
+                dataset = self.server.apply(dataset, Stream(seed, "server data").generator())
+        if self.long_tail:
+            with under("data.long_tail"):
+                dataset = long_tail(dataset, self.long_tail, Stream(seed, "long tail").generator())
+        stream, partition = Stream(seed, "partition"), self.partition or Iid()
+        if self.partition is None and dataset.train.owner is not None:
+            if dataset.clients != devices:
+                raise InputError(f"has {dataset.clients:,} clients, but the fleet has {devices:,} devices", "data")
+            return Disjoint(dataset, dataset.train.owner, devices, stream)
         with blame("data.partition"):
-            return (self.partition or Iid()).split(dataset, devices, Stream(seed, "partition"))
+            if partition.needs_labels and dataset.regression:
+                raise InputError("needs labels, which regression lacks")
+            return partition.split(dataset.pooled(), devices, stream)
+
+    def prepared(self, dataset: Dataset) -> Dataset:
+        return scaled(shaped(dataset, self.shape) if self.shape else dataset, self.scale or "none")
 
 
 def _digits() -> Dataset:

@@ -1,32 +1,52 @@
 """A data set as one run's devices hold it."""
 
-import numpy as np
-from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from collections.abc import Iterable
 
-from netfl.data.dataset import Dataset, Ints
+import numpy as np
+
+from netfl.data.dataset import NOBODY, Dataset, Ints
+from netfl.data.mixtures import Floats, Mixtures
 from netfl.engine.random import Stream
 
-Floats = NDArray[np.float64]
+_SUBSAMPLES = 2  # the branch of a partition's stream that thins test sets
 
 
 class Split:
     """The training set cut into as many parts as there are devices."""
 
-    def __init__(self, dataset: Dataset, sizes: Ints) -> None:
+    def __init__(self, dataset: Dataset, sizes: Ints, groups: Ints | None = None, noise: Floats | None = None) -> None:
         self.dataset, self.samples = dataset, sizes
-        self._sizes, self._part = sizes, np.arange(len(sizes))
+        self.groups = groups  # each device's true distribution, where the partition has a few of them
+        self._sizes, self._groups, self._noise, self._part = sizes, groups, noise, np.arange(len(sizes))
 
     def deal(self, parts: Ints) -> None:
         """Give device i the part `parts[i]`."""
         self._part, self.samples = parts, self._sizes[parts]
+        self.groups = None if self._groups is None else self._groups[parts]
 
     def rows(self, device: int) -> Ints:
         return self._rows(self._part.item(device))
 
+    def noise(self, device: int) -> float:
+        """The standard deviation of the Gaussian noise to add to the device's features at every read."""
+        return 0.0 if self._noise is None else self._noise.item(self._part.item(device))
+
+    def label_counts(self, devices: Iterable[int]) -> Ints:
+        """Devices by labels."""
+        y, classes = self.dataset.train.y, self.dataset.classes
+        counts = [np.bincount(y[self.rows(device)], minlength=classes) if classes else () for device in devices]
+        return np.array(counts, np.int64).reshape(len(counts), classes)
+
     def per_client(self, per_test_sample: Floats) -> Floats:
         """Each device's mean of a score on its own distribution; NaN where it has none."""
         return self._per_part(per_test_sample)[self._part]
+
+    def test_rows(self, device: int, most: int) -> tuple[Ints, Floats]:
+        """The test samples behind the device's `per_client`, and their weights; an unbiased subsample beyond `most`.
+
+        Devices with one distribution get the same rows. The arrays may be shared, so do not change them.
+        """
+        return self._test_rows(self._part.item(device), most)
 
     def mean_labels(self) -> Floats:
         raise NotImplementedError
@@ -35,36 +55,46 @@ class Split:
         raise NotImplementedError
 
     def _per_part(self, per_test_sample: Floats) -> Floats:
+        raise NotImplementedError
+
+    def _test_rows(self, part: int, most: int) -> tuple[Ints, Floats]:
         raise NotImplementedError
 
 
 class Disjoint(Split):
     """Every sample has one owner."""
 
-    def __init__(self, dataset: Dataset, owners: Ints, devices: int) -> None:
-        super().__init__(dataset, np.bincount(owners, minlength=devices))
+    def __init__(
+        self,
+        dataset: Dataset,
+        owners: Ints,
+        devices: int,
+        stream: Stream,
+        strata: tuple[Ints, Ints] | None = None,
+        groups: Ints | None = None,
+        noise: Floats | None = None,
+    ) -> None:
+        """`strata`, of the training and the test samples, define the devices' own distributions. They default to the
+        clients where the test set comes split, and otherwise to the labels."""
+        super().__init__(dataset, np.bincount(owners, minlength=devices), groups, noise)
         self._owners, self._sorted, self._ends = owners, np.argsort(owners, kind="stable"), np.cumsum(self._sizes)
-        # A device's own distribution is a mix of strata of the test set: its own test samples where the data
-        # come split, and otherwise the labels, in the proportions in which it holds them.
-        natural = dataset.test.owner
-        self._stratum = dataset.test.y if natural is None else natural
-        self._stratum_sizes = np.bincount(self._stratum, minlength=dataset.classes if natural is None else devices)
-        held = dataset.train.y if natural is None else owners
-        testable = (self._stratum_sizes[held] > 0).astype(float)
-        self._mix = csr_array((testable, (owners, held)), shape=(devices, len(self._stratum_sizes)))
-        self._mix_total = self._mix.sum(axis=1)
+        if strata is None and (natural := dataset.test.owner) is not None:
+            strata = owners, np.where(natural == NOBODY, devices, natural)
+        self._own = Mixtures(owners, *(strata or label_strata(dataset)), devices, stream.branch(_SUBSAMPLES))
 
     def mean_labels(self) -> Floats:
-        return np.bincount(self._owners, self.dataset.train.y, len(self._sizes)) / np.maximum(self._sizes, 1)
+        labels = self.dataset.train.y.reshape(len(self._owners), -1)[:, 0]
+        return np.bincount(self._owners, labels, len(self._sizes)) / np.maximum(self._sizes, 1)
 
     def _rows(self, part: int) -> Ints:
         end = self._ends.item(part)
         return self._sorted[end - self._sizes.item(part) : end]
 
     def _per_part(self, per_test_sample: Floats) -> Floats:
-        sums = np.bincount(self._stratum, per_test_sample, len(self._stratum_sizes))
-        with np.errstate(invalid="ignore"):
-            return self._mix @ (sums / np.maximum(self._stratum_sizes, 1)) / self._mix_total
+        return self._own.means(per_test_sample)
+
+    def _test_rows(self, part: int, most: int) -> tuple[Ints, Floats]:
+        return self._own.rows(part, most)
 
 
 class Resampled(Split):
@@ -72,10 +102,22 @@ class Resampled(Split):
 
     def __init__(self, dataset: Dataset, sizes: Ints, stream: Stream) -> None:
         super().__init__(dataset, sizes)
-        self._stream = stream
+        self._stream = stream.branch(1)
+        one, tested = np.zeros(1, np.int64), np.zeros(len(dataset.test), np.int64)
+        self._own = Mixtures(one, one, tested, 1, stream.branch(_SUBSAMPLES))
 
     def _rows(self, part: int) -> Ints:
         return self._stream.generator(part).integers(len(self.dataset.train), size=self._sizes.item(part))
 
     def _per_part(self, per_test_sample: Floats) -> Floats:
         return np.full(len(self._sizes), per_test_sample.mean())
+
+    def _test_rows(self, part: int, most: int) -> tuple[Ints, Floats]:
+        return self._own.rows(0, most)
+
+
+def label_strata(dataset: Dataset) -> tuple[Ints, Ints]:
+    """Regression has no labels, so there the whole set is one stratum."""
+    if dataset.regression:
+        return np.zeros(len(dataset.train), np.int64), np.zeros(len(dataset.test), np.int64)
+    return dataset.train.y, dataset.test.y

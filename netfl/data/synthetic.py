@@ -29,4 +29,4 @@ def generate(devices: int, alpha: float, beta: float, iid: bool, size_sigma: flo
     features, labels, owner = np.concatenate(xs), np.concatenate(ys), np.repeat(np.arange(devices), sizes)
     trains = np.concatenate([np.arange(size) < size * 9 // 10 for size in sizes])
     train, test = (Samples(features[part], labels[part], owner[part]) for part in (trains, ~trains))
-    return Dataset(train, test, (FEATURES,), CLASSES)
+    return Dataset(train, test, (FEATURES,), CLASSES, devices)

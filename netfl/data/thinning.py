@@ -1,0 +1,58 @@
+"""What leaves the training set before it is dealt: the server's own data, and the samples beyond a long tail."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from netfl.data.dataset import Dataset, Ints, ranks
+from netfl.data.split import label_strata
+from netfl.errors import InputError
+from netfl.scenario.settings import Settings, Whole
+
+
+class ServerData(Settings):
+    """Samples that the server holds, for algorithms that need some. They are taken out of the training set."""
+
+    labelled: Whole | None = None
+    """As many of each label. Default: a tenth of the training set, at most 1,000 and half of the rarest label."""
+    unlabelled: Whole | None = None
+    """Drawn at random. Default: a tenth of the training set, at most 5,000."""
+
+    def apply(self, dataset: Dataset, rng: np.random.Generator) -> Dataset:
+        train, labels = dataset.train, label_strata(dataset)[0]
+        labelled = ranks(labels, rng) < self._quotas(dataset, np.bincount(labels), rng)[labels]
+        unlabelled = min(len(train) // 10, 5000) if self.unlabelled is None else self.unlabelled
+        if (taken := labelled.sum() + unlabelled) >= len(train):
+            raise InputError(f"takes {taken:,} of the {len(train):,} training samples, and leaves the devices none")
+        rest = rng.permutation(np.flatnonzero(~labelled))
+        return replace(
+            dataset,
+            train=train.take(np.sort(rest[unlabelled:])) if taken else train,
+            server=replace(train.take(labelled), owner=None) if labelled.any() else None,
+            unlabelled=train.x[rest[:unlabelled]] if unlabelled else None,
+        )
+
+    def _quotas(self, dataset: Dataset, sizes: Ints, rng: np.random.Generator) -> Ints:
+        present = np.flatnonzero(sizes)
+        if self.labelled is None:
+            each = min(min(sizes.sum() // 10, 1000) // len(present), sizes[present].min() // 2)
+            return np.full(len(sizes), max(each, 1))
+        quotas = np.zeros_like(sizes)
+        quotas[present] = self.labelled // len(present) + (rng.permutation(len(present)) < self.labelled % len(present))
+        if (quotas > sizes).any():
+            label = int((quotas - sizes).argmax())
+            which = "samples" if dataset.regression else f"of label {dataset.name_of(label)}"
+            raise InputError(f"needs {quotas[label]:,} {which}, but there are {sizes[label]:,}", "labelled")
+        return quotas
+
+
+def long_tail(dataset: Dataset, factor: float, rng: np.random.Generator) -> Dataset:
+    """Label c of L keeps at most n / factor^(c / (L - 1)) samples, and at least one; n is the largest label's."""
+    if dataset.regression:
+        raise InputError("needs labels, which regression lacks")
+    sizes = np.bincount(labels := dataset.train.y)
+    kept = np.ones_like(sizes)
+    kept[sizes > 0] = np.maximum(sizes.max() / factor ** np.linspace(0, 1, np.count_nonzero(sizes)) + 1e-9, 1)
+    if (kept >= sizes).all():
+        return dataset
+    return replace(dataset, train=dataset.train.take(ranks(labels, rng) < kept[labels]))
