@@ -84,6 +84,7 @@ def test_a_route_that_never_returns_stalls_the_run(timeline, tmp_path, traced):
         {"kind": "erdos-renyi", "nodes": 12, "probability": 0.7},
         {"kind": "watts-strogatz", "nodes": 12},
         {"kind": "barabasi-albert", "nodes": 12},
+        {"kind": "random-regular", "nodes": 12},
     ],
     ids=lambda graph: graph["kind"],
 )

@@ -149,4 +149,25 @@ class BarabasiAlbert(_OfNodes):
         return nx.barabasi_albert_graph(self.nodes, self.attachments, seed)
 
 
-GENERATORS = (Star, Tree, Ring, Grid, RandomGeometric, ErdosRenyi, WattsStrogatz, BarabasiAlbert)
+class RandomRegular(_OfNodes):
+    """Drawn at random from the graphs whose nodes all have the same degree."""
+
+    kind: Literal["random-regular"] = "random-regular"
+    degree: Count = 4
+    """Neighbours of each node. It must be even if the number of nodes is odd."""
+
+    def size(self) -> tuple[float, float]:
+        self._fewer_than_nodes("degree")
+        if self.nodes * self.degree % 2:
+            raise InputError(f"must be even, since there are {self.nodes} nodes and each link has two ends", "degree")
+        return self.nodes, self.nodes * self.degree / 2
+
+    def generate(self, seed: int) -> nx.Graph:
+        # The generator starts again at a dead end, which in a dense graph it nearly always meets.
+        sparse = min(self.degree, self.nodes - 1 - self.degree)
+        graph: nx.Graph = nx.empty_graph(self.nodes)
+        graph.add_edges_from(nx.random_regular_graph(sparse, self.nodes, seed).edges)
+        return graph if sparse == self.degree else nx.complement(graph)
+
+
+GENERATORS = (Star, Tree, Ring, Grid, RandomRegular, RandomGeometric, ErdosRenyi, WattsStrogatz, BarabasiAlbert)

@@ -23,11 +23,10 @@ Attributes = Mapping[str, Any]
 
 
 def read_graph(path: Path) -> nx.Graph:
-    readers = {".graphml": _graphml, ".xml": _graphml, ".gml": _gml, ".json": _node_link}
-    if path.suffix.lower() not in readers:
+    if path.suffix.lower() not in READERS:
         raise InputError("must end in .graphml, .gml or .json")
     try:
-        return readers[path.suffix.lower()](path)
+        return READERS[path.suffix.lower()](path)
     except InputError:
         raise
     except (nx.NetworkXError, ParseError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -50,6 +49,9 @@ def _gml(path: Path) -> nx.Graph:
 def _node_link(path: Path) -> nx.Graph:
     document = json.loads(read_text(path, MOST_BYTES))
     return nx.node_link_graph(document | {"multigraph": True}, edges="links" if "links" in document else "edges")
+
+
+READERS = {".graphml": _graphml, ".xml": _graphml, ".gml": _gml, ".json": _node_link}
 
 
 def folded(attributes: Mapping[Any, Any]) -> Attributes:

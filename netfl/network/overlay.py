@@ -1,0 +1,185 @@
+"""`protocol.graph`: who may talk to whom when there is no server. The bytes still cross the physical network."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import networkx as nx
+from pydantic import Field, create_model
+
+from netfl.engine.random import Stream
+from netfl.errors import InputError, blame, under
+from netfl.network import generators
+from netfl.network.edge_lists import read_edge_list
+from netfl.network.graph_files import READERS, read_graph
+from netfl.network.neighbours import Everyone, Link, Listed, Overlay
+from netfl.scenario.files import Files
+from netfl.scenario.settings import Count, Kinds, Settings, one_line_errors
+
+__all__ = ["Complete", "Overlay", "OverlaySettings"]
+
+
+class OverlayKind(Settings):
+    def build(self, devices: int, files: Files, seed: int) -> Overlay:
+        with under("protocol.graph"), one_line_errors():
+            return self._build(devices, files, seed)
+
+    def _build(self, devices: int, files: Files, seed: int) -> Overlay:
+        raise NotImplementedError
+
+
+class Complete(OverlayKind):
+    """Every device may talk to every other."""
+
+    kind: Literal["complete"] = "complete"
+
+    def _build(self, devices: int, files: Files, seed: int) -> Overlay:
+        return Everyone(devices)
+
+
+class Generated(OverlayKind):
+    """A generator of physical graphs, with a node for each device."""
+
+    generator: ClassVar[type[generators.GraphSettings]]
+
+    def _sizes(self, devices: int) -> dict[str, int]:
+        if (nodes := self.as_table().get("nodes", devices)) != devices:
+            raise InputError(f"is {nodes:,}, but the fleet has {devices:,}; leave it out", "nodes")
+        return {"nodes": devices}
+
+    def _build(self, devices: int, files: Files, seed: int) -> Overlay:
+        table = self.as_table() | self._sizes(devices)
+        if devices == 1 or (devices == 2 and table.keys() & {"degree", "neighbours", "attachments"}):
+            return Everyone(devices)
+        graph = self.generator.model_validate(table).generate(Stream(seed, "overlay").bits())
+        return Listed(devices, graph.edges)
+
+
+class Grid(Generated):
+    """A rectangle, numbered row by row. Sides that are left out follow from the fleet, as near a square as can be."""
+
+    generator = generators.Grid
+    kind: Literal["grid"] = "grid"
+    rows: Count | None = None
+    """How many."""
+    columns: Count | None = None
+    """How many."""
+
+    def _sizes(self, devices: int) -> dict[str, int]:
+        squarest = next(side for side in range(math.isqrt(devices), 0, -1) if not devices % side)
+        rows = self.rows or (devices // self.columns if self.columns else squarest)
+        columns = self.columns or devices // rows
+        if rows * columns != devices:
+            sides = " and ".join(f"{key} = {side}" for key, side in self if key != "kind" and side)
+            raise InputError(f"the fleet of {devices:,} does not fill a grid with {sides}")
+        return {"rows": rows, "columns": columns}
+
+
+def _for_fleet(generator: type[generators.GraphSettings]) -> type[Generated]:
+    """The generator's keys, with `nodes` left to the fleet."""
+    fields: dict[str, Any] = {key: (field.annotation, field) for key, field in generator.model_fields.items()}
+    fields["nodes"] = Count | None, Field(None, description="If given, it must be the size of the fleet.")
+    kind = create_model(
+        generator.__name__, __base__=Generated, __doc__=generator.__doc__, __module__=__name__, **fields
+    )
+    kind.generator = generator
+    return kind
+
+
+# Each is bound to its class's name, so that a scenario can be sent to another process.
+Ring = _for_fleet(generators.Ring)
+Star = _for_fleet(generators.Star)
+Tree = _for_fleet(generators.Tree)
+RandomRegular = _for_fleet(generators.RandomRegular)
+ErdosRenyi = _for_fleet(generators.ErdosRenyi)
+WattsStrogatz = _for_fleet(generators.WattsStrogatz)
+BarabasiAlbert = _for_fleet(generators.BarabasiAlbert)
+RandomGeometric = _for_fleet(generators.RandomGeometric)
+
+
+class File(OverlayKind):
+    """A graph with a node for each device. `{ file = "peers.csv" }` is short for this."""
+
+    kind: Literal["file"] = "file"
+    path: str
+    """GraphML, GML or node-link JSON by its extension, or else a list with two nodes on each line."""
+
+    def _build(self, devices: int, files: Files, seed: int) -> Overlay:
+        nodes, links = files.read(_read, self.path)
+        with blame(self.path):
+            return _fitted(nodes, links, devices)
+
+
+class FromPython(OverlayKind):
+    """A networkx graph. Results record its size and a hash of its links."""
+
+    kind: Literal["networkx"] = "networkx"
+    nodes: int
+    links: int
+    sha256: str
+    pairs: tuple[Link, ...] = Field(exclude=True, repr=False)
+
+    @classmethod
+    def of(cls, graph: nx.Graph) -> Self:
+        nodes, pairs = _numbered(graph)
+        digest = hashlib.sha256("".join(f"{a} {b}\n" for a, b in pairs).encode()).hexdigest()
+        return cls(nodes=nodes, links=len(pairs), sha256=digest, pairs=pairs)
+
+    def _build(self, devices: int, files: Files, seed: int) -> Overlay:
+        return _fitted(self.nodes, self.pairs, devices)
+
+
+def _read(path: Path) -> tuple[int, Sequence[Link]]:
+    return _numbered(read_graph(path) if path.suffix.lower() in READERS else read_edge_list(path))
+
+
+def _numbered(graph: nx.Graph) -> tuple[int, tuple[Link, ...]]:
+    """Nodes that are all whole numbers become devices in rising order, and any others in the order given."""
+    generators.check_size(len(graph), graph.number_of_edges())
+    for a, b in graph.edges() if graph.is_directed() else ():
+        if not graph.has_edge(b, a):
+            raise InputError(f"is directed, with a link from {a} to {b} but none back; peers talk both ways")
+    nodes = list(graph)
+    if all(re.fullmatch(r"-?\d{1,18}", str(node)) for node in nodes):
+        nodes.sort(key=lambda node: int(str(node)))
+    device = {node: number for number, node in enumerate(nodes)}
+    ends = ((device[a], device[b]) for a, b in graph.edges() if a != b)
+    return len(nodes), tuple(sorted({(min(pair), max(pair)) for pair in ends}))
+
+
+def _fitted(nodes: int, links: Iterable[Link], devices: int) -> Overlay:
+    if nodes != devices:
+        advice = "; a device without links needs a node too" * (nodes < devices)
+        raise InputError(f"has {nodes:,} nodes, but the fleet has {devices:,}{advice}")
+    return Listed(devices, links)
+
+
+class _Overlays(Kinds):
+    def spelt_out(self, table: Any) -> Any:
+        if isinstance(table, dict) and "file" in table and table.get("kind", "file") == "file" and "path" not in table:
+            return {"kind": "file"} | {"path" if key == "file" else key: value for key, value in table.items()}
+        return super().spelt_out(table)
+
+    def read(self, table: Any) -> Settings:
+        if isinstance(table, dict) and table.get("kind") == "networkx":
+            raise InputError("was a networkx graph, of which results keep only a hash; give the graph itself again")
+        return FromPython.of(table) if isinstance(table, nx.Graph) else super().read(table)
+
+
+OVERLAYS = (
+    Complete,
+    Ring,
+    Grid,
+    Star,
+    Tree,
+    RandomRegular,
+    ErdosRenyi,
+    WattsStrogatz,
+    BarabasiAlbert,
+    RandomGeometric,
+    File,
+)
+OverlaySettings = Annotated[OverlayKind, _Overlays(*OVERLAYS, default="complete")]
