@@ -1,13 +1,16 @@
 """The channels of one run's links, and what they make of each message on the clock: air time, delay and loss."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from netfl.channel.compression import Compression
 from netfl.channel.hop import Coding, Payload, uses
+from netfl.channel.retransmission import Packets, Retransmission
 from netfl.channel.scheme import Mix
 from netfl.channel.settings import Channel
 from netfl.channel.weather import Bursty, Weather
@@ -18,6 +21,7 @@ from netfl.engine.time import ticks
 from netfl.scenario.distributions import Floats, deal
 
 Schedule = list[tuple[int, int]]  # each round's block length and bits
+Key = Any  # (sender, task number, went up), and for a peer's copy also (receiver, copy)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Leg(NamedTuple):
     delay: int = 0
     lost: bool = False
     coding: Coding | None = None  # set if values arrive damaged
+    repeated: int = 0  # of the uses, those after the first attempt
+    bit_per_s: float = math.inf  # of the link
 
 
 def media_of(
@@ -62,71 +68,115 @@ def media_of(
     return media
 
 
+class Cargo(NamedTuple):
+    """What a message holds."""
+
+    payload: Payload
+    size: int  # in bytes, on a link without a channel
+    compression: Compression | None
+
+
 class Channels:
     def __init__(
         self, media: dict[object, Medium], compression: Compression | None, payload: Payload, size: int, fleet: Fleet
     ) -> None:
         self.media, self.compression, self._payload, self._size, self._fleet = media, compression, payload, size, fleet
         self._draws, self._spells = Stream(fleet.seed, "channel"), Spells(fleet.seed, "bursts")
-        self._compressed = compression and -(
-            -(compression.size(payload.values, payload.tensors) + payload.exact_bits) // 8
-        )
+        self._cargoes: dict[tuple[float, bool], Cargo] = {}
 
-    def message(self, sender: int, number: int, up: bool, round: int, now: int) -> "Message":
-        """Of a device's `number`-th task; senders past the fleet are edge servers."""
+    def message(self, sender: int, number: int, up: bool, round: int, now: int, scale: float = 1.0) -> "Message":
+        """Of a device's `number`-th task; senders past the fleet are edge servers. It holds `scale` models."""
         is_device = sender < self._fleet.size
-        compressed = self._compressed if up and is_device else None
-        message = Message(self, (sender, number, up), round, now, compressed or self._size, bool(compressed))
-        if is_device and (medium := self.media.get(self._fleet.group.item(sender))):
-            message.own = self.leg(
-                message, medium, sender, (self._fleet.uplink if up else self._fleet.downlink).item(sender)
-            )
+        message = Message(self, (sender, number, up), round, now, self._cargo(scale, up and is_device))
+        if is_device:
+            message.own = self._access(message, sender, up)
         return message
 
-    def leg(self, message: "Message", medium: Medium, link: int, bit_per_s: float) -> Leg | None:
+    def between(
+        self, sender: int, receiver: int, number: int, copy: int, round: int, now: int, scale: float = 1.0
+    ) -> "Message":
+        """From a device to a peer. `number` is the task of whichever of them started it, and `copy` tells apart the
+        copies that go from this sender to this receiver under that number."""
+        message = Message(self, (sender, number, True, receiver, copy), round, now, self._cargo(scale, True))
+        message.own, message.far = self._access(message, sender, True), self._access(message, receiver, False)
+        return message
+
+    def _cargo(self, scale: float, compressible: bool) -> Cargo:
+        if not (cargo := self._cargoes.get((scale, compressible))):
+            payload = Payload(*(count and max(round(scale * count), 1) for count in self._payload))
+            size, compression = round(scale * self._size), self.compression if compressible else None
+            if compression:
+                size = -(-(compression.size(payload.values, payload.tensors) + payload.exact_bits) // 8)
+            cargo = self._cargoes[scale, compressible] = Cargo(payload, max(size, 1), compression)
+        return cargo
+
+    def _access(self, message: "Message", device: int, up: bool) -> Leg | None:
+        fleet = self._fleet
+        if medium := self.media.get(fleet.group.item(device)):
+            return self.leg(message, medium, device, (fleet.uplink if up else fleet.downlink).item(device), up)
+        return None
+
+    def leg(self, message: "Message", medium: Medium, link: int, bit_per_s: float, up: bool) -> Leg | None:
         channel, erasure = medium.channel, medium.erasures.item(link - medium.first)
-        if not (message.up or channel.downlink):
+        if not (up or channel.downlink):
             return None
         seed, weather = self._draws.bits(*message.key, link), Weather(channel.expected(erasure))
         if bursts := channel.bursts:
             means = ticks(bursts.good), ticks(bursts.bad)
             weather = Bursty(weather.expected, self._spells, link, means, message.start, bit_per_s)
-        if channel.retransmission:
-            return Leg(*channel.retransmission.deliver(8 * message.size, weather, np.random.default_rng(seed)))
-        length, bits = medium.schedule[message.round] if medium.schedule else channel.block
-        total = uses(channel, length, self._payload)
-        return Leg(total, coding=Coding(channel, length, bits, weather.expected, weather.met(0, 0, total), seed))
+        if resending := channel.retransmission:
+            sent, delay, lost = resending.deliver(8 * message.size, weather, np.random.default_rng(seed))
+            repeated = sent - _first_attempt(resending, 8 * message.size, weather.expected)
+            return Leg(sent, delay, lost, None, repeated, bit_per_s)
+        # Peers go at their own pace, so some pass the last round of a schedule.
+        length, bits = (
+            medium.schedule[min(message.round, len(medium.schedule) - 1)] if medium.schedule else channel.block
+        )
+        total = uses(channel, length, message.payload)
+        coding = Coding(channel, length, bits, weather.expected, weather.met(0, 0, total), seed)
+        return Leg(total, coding=coding, bit_per_s=bit_per_s)
+
+
+@lru_cache(2**14)
+def _first_attempt(resending: Retransmission, bits: int, expected: Mix) -> int:
+    """The uses that a message takes if nothing has to be sent again. No draw affects them."""
+    if not isinstance(resending, Packets):
+        return bits
+    return resending.model_copy(update={"retries": 0}).deliver(bits, Weather(expected), np.random.default_rng(0)).uses
 
 
 class Message:
     """Each relay decodes and forwards, so a code slows only its own link."""
 
-    def __init__(
-        self, channels: Channels, key: tuple[int, int, bool], round: int, start: int, size: int, compressed: bool
-    ) -> None:
-        self._channels, self.key, self.up, self.round, self.start = channels, key, key[2], round, start
-        self.size = size  # in bytes, on a link without a channel
-        self.compression = channels.compression if compressed else None
-        self.own: Leg | None = None  # on the device's link
-        self.legs: dict[frozenset[int], Leg | None] = {}  # on links of the graph, from the device's side
+    def __init__(self, channels: Channels, key: Key, round: int, start: int, cargo: Cargo) -> None:
+        self._channels, self.key, self.up, self.round, self.start = channels, key, bool(key[2]), round, start
+        self.payload, self.size, self.compression = cargo
+        self.own: Leg | None = None  # on the device's link; between peers, on the sender's
+        self.far: Leg | None = None  # on the link of a peer that receives it
+        self.legs: dict[frozenset[int], Leg | None] = {}  # on links of the graph, from the side of `own`
         self.crossed: list[Leg] = []  # in order
+        self._took: tuple[int, int] | None = None
 
     def take(self, links: Mapping[frozenset[int], float]) -> None:
         """Set out on a route whose links with channels are these. After a reroute it has met those of both routes."""
         for link in links.keys() - self.legs.keys():
             medium = self._channels.media[link]
-            self.legs[link] = self._channels.leg(self, medium, medium.first, links[link])
+            self.legs[link] = self._channels.leg(self, medium, medium.first, links[link], self.up)
         self.legs = {link: self.legs[link] for link in (*links, *self.legs)}
-        places = [None, *self.legs]
+        legs = [self.own, *self.legs.values(), self.far]
         self.crossed = []
-        for place in places if self.up else reversed(places):
+        for place in range(len(legs)) if self.up else reversed(range(len(legs) - 1)):
             if self.lost:  # a relay cannot forward what it never got
-                if place:
-                    self.legs[place] = Leg(0)
-                else:
-                    self.own = Leg(0)
-            elif leg := self.legs[place] if place else self.own:
+                legs[place] = Leg(0)
+            elif leg := legs[place]:
                 self.crossed.append(leg)
+        self.own, *middle, self.far = legs
+        self.legs = dict(zip(self.legs, middle, strict=True))
+
+    def has_drained(self, duration: int, latency: int) -> int:
+        """Its transfer took this long to drain, and has this latency. Returns the wait for feedback, which adds."""
+        self._took = duration, latency
+        return self.delay
 
     @property
     def delay(self) -> int:
@@ -140,6 +190,23 @@ class Message:
     def codings(self) -> list[Coding]:
         return [leg.coding for leg in self.crossed if leg.coding]
 
+    @property
+    def resent_share(self) -> float:
+        """Of its transfer time: the waits for feedback, and the part of the drain that repeats add on the links with
+        channels. That overstates it where a link without a channel is the bottleneck."""
+        whole = max((leg.uses / leg.bit_per_s for leg in self.crossed), default=0)
+        once = max(((leg.uses - leg.repeated) / leg.bit_per_s for leg in self.crossed), default=0)
+        drain, latency = self._took or (ticks(whole), 0)  # cut short, it is judged as if it had been alone
+        resent = self.delay + (drain * (1 - once / whole) if whole else 0)
+        return resent / (drain + latency + self.delay) if resent else 0.0
+
     def on_own_link(self, drained: int) -> int:
         """The bytes that have crossed the device's link, when this many of the message's have drained."""
-        return -(-drained * self.own.uses // (8 * self.size)) if self.own else drained
+        return self._on(self.own, drained)
+
+    def on_far_link(self, drained: int) -> int:
+        """The same for the link of a peer that receives it."""
+        return self._on(self.far, drained)
+
+    def _on(self, leg: Leg | None, drained: int) -> int:
+        return -(-drained * leg.uses // (8 * self.size)) if leg else drained

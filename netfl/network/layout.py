@@ -29,11 +29,19 @@ class Hub(NamedTuple):
 
 
 class Layout:
-    """Hub 0 is the server, and any others are edge servers."""
+    """Hub 0 is the server, and any others are edge servers. Without a server, hub 0 only anchors the placement, so that
+    devices stand where they would with one."""
 
     def __init__(
-        self, settings: NetworkSettings, graph: nx.Graph | None, edges: Sequence[Site], fleet: Fleet, files: Files
+        self,
+        settings: NetworkSettings,
+        graph: nx.Graph | None,
+        edges: Sequence[Site],
+        fleet: Fleet,
+        files: Files,
+        serverless: bool = False,
     ) -> None:
+        self.serverless = serverless
         topology = build_topology(settings, graph, files, fleet.seed)
         self.is_star = topology is None
         if topology is None:
@@ -61,10 +69,17 @@ class Layout:
             if len(self.channels) < len(settings.channels or ()):
                 raise InputError("names a link twice")
 
+    @staticmethod
+    def refuse_server_keys(settings: NetworkSettings) -> None:
+        """For a study in which no run has a server."""
+        with under("network"):
+            settings.refuse("server", "server_bandwidth", because="when no run has a server")
+
     def _connected(self, name: str) -> int:
         if (node := self.topology.find(name)) not in self._reach:
-            server = self.topology.name(self.hubs[0].node)
-            raise InputError(f"node {self.topology.name(node)} has no route to the server at {server}")
+            goal = "the rest of the network, such as" if self.serverless else "the server at"
+            anchor = self.topology.name(self.hubs[0].node)
+            raise InputError(f"node {self.topology.name(node)} has no route to {goal} {anchor}")
         return node
 
     def _place(self, fleet: Fleet) -> np.ndarray:

@@ -12,9 +12,9 @@ so a link never carries more than its capacity and an end that falls on a whole 
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
-from netfl.engine.clock import Phase, Timer
+from netfl.engine.clock import Clock, Phase, Timer
 from netfl.network.heap import Entry, Heap
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Flow:
     """What a path knows of a transfer."""
 
     __slots__ = ("by_cap", "by_end", "cap", "left", "path", "since", "timer")
-    path: "Path"
+    path: "Convoy"
     cap: int
     left: int  # while capped: what was left to drain, and when
     since: int
@@ -69,22 +69,70 @@ class AirLink(Link):
         self.demand = UNLIMITED  # caps say nothing of air time, so it is always looked at
 
 
-class Path:
-    """The flows that cross one set of shared links."""
+class Convoy:
+    """Flows that drain at one level. A counter holds their progress, and one timer their next end."""
 
-    def __init__(self, sharing: "Sharing", links: Sequence[Link]) -> None:
-        self._sharing, self._clock, self.links = sharing, sharing.clock, links
-        for link in links:
-            link.crossings += 1
-        self.level = UNLIMITED
-        self.capped_rate = self._flows = 0
-        self.capped, self.levelled, self._ends = Heap(), Heap(), Heap()  # by falling cap, rising cap, and end
-        # On a crowded link the level stays far below every cap, so levelled flows are ranked only when it gets near.
-        self._unranked: dict[Flow, None] = {}
-        self.least_unranked = UNLIMITED
+    __slots__ = ("_clock", "_due", "_ends", "_served", "_since", "_timer", "level")
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self.level, self._ends = clock, UNLIMITED, Heap()
         self._served = self._since = 0  # what a flow that had always been at the level would have drained, and when
         self._timer: Timer | None = None
         self._due = 0
+
+    def leave(self, flow: Any) -> None:
+        raise NotImplementedError
+
+    def remaining(self, flow: Flow) -> int:
+        if flow.by_end:
+            left = flow.by_end[0] - self._served - self.level * (self._clock.now - self._since)
+        else:
+            left = flow.left - flow.cap * (self._clock.now - flow.since)
+        return left if left > 0 else 0
+
+    def advance(self) -> None:
+        """Bring the counter up to now. This must come before any change of level or sides."""
+        now = self._clock.now
+        if self._ends.size:
+            self._served += self.level * (now - self._since)
+        self._since = now
+
+    def set_level(self, level: int) -> None:
+        """A timer that is too early is kept, and looks again when it fires."""
+        self.level, timer = level, self._timer
+        if level and self._ends.size:
+            delay = (self._ends.entries[0][0] - self._served) // level
+            due = self._since + delay if delay > 0 else self._since
+            if timer and self._due <= due:
+                return
+            self._due, self._timer = due, Timer(self._clock, due - self._since, Phase.DRAIN, self._wake)
+        else:
+            self._timer = None
+        if timer:
+            timer.cancel()
+
+    def _wake(self, _: object) -> None:
+        self._timer, ends = None, self._ends.entries
+        self.advance()
+        while ends and ends[0][0] - self._served < self.level:
+            ends[0][2].drained()
+        if not self._timer:
+            self.set_level(self.level)
+
+
+class Path(Convoy):
+    """The flows that cross one set of shared links."""
+
+    def __init__(self, sharing: "Sharing", links: Sequence[Link]) -> None:
+        super().__init__(sharing.clock)
+        self._sharing, self.links = sharing, links
+        for link in links:
+            link.crossings += 1
+        self.capped_rate = self._flows = 0
+        self.capped, self.levelled = Heap(), Heap()  # by falling cap, and by rising cap
+        # On a crowded link the level stays far below every cap, so levelled flows are ranked only when it gets near.
+        self._unranked: dict[Flow, None] = {}
+        self.least_unranked = UNLIMITED
         self.air = {link: [0, 0] for link in links if isinstance(link, AirLink)}  # taken by caps; per unit of level
 
     def load(self, link: Link) -> Sequence[int]:
@@ -95,13 +143,6 @@ class Path:
         for link, load in self.air.items():
             cost = sign * -(-AIR // flow.alone(link))
             load[bool(flow.by_end)] += cost if flow.by_end else cost * flow.cap
-
-    def remaining(self, flow: Flow) -> int:
-        if flow.by_end:
-            left = flow.by_end[0] - self._served - self.level * (self._clock.now - self._since)
-        else:
-            left = flow.left - flow.cap * (self._clock.now - flow.since)
-        return left if left > 0 else 0
 
     def join(self, flow: Flow, left: int) -> None:
         if not self._flows:
@@ -122,13 +163,6 @@ class Path:
             for link in self.links:
                 del link.paths[self]
         self._sharing.changed(self, -flow.cap)
-
-    def advance(self) -> None:
-        """Bring the counter up to now. This must come before any change of level or sides."""
-        now = self._clock.now
-        if self._ends.size:
-            self._served += self.level * (now - self._since)
-        self._since = now
 
     def rank(self) -> None:
         for flow in self._unranked:
@@ -166,25 +200,3 @@ class Path:
             self.capped_rate -= flow.cap
             if flow.timer:
                 flow.timer.cancel()
-
-    def set_level(self, level: int) -> None:
-        """A timer that is too early is kept, and looks again when it fires."""
-        self.level, timer = level, self._timer
-        if level and self._ends.size:
-            delay = (self._ends.entries[0][0] - self._served) // level
-            due = self._since + delay if delay > 0 else self._since
-            if timer and self._due <= due:
-                return
-            self._due, self._timer = due, Timer(self._clock, due - self._since, Phase.DRAIN, self._wake)
-        else:
-            self._timer = None
-        if timer:
-            timer.cancel()
-
-    def _wake(self, _: object) -> None:
-        self._timer, ends = None, self._ends.entries
-        self.advance()
-        while ends and ends[0][0] - self._served < self.level:
-            ends[0][2].drained()
-        if not self._timer:
-            self.set_level(self.level)

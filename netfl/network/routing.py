@@ -9,6 +9,7 @@ from netfl.engine.time import NEVER, ticks
 from netfl.network.channels import Message
 from netfl.network.layout import Layout
 from netfl.network.paths import UNLIMITED, AirLink, Link, Path, exact_rate
+from netfl.network.peers import Peers
 from netfl.network.sharing import Sharing
 from netfl.network.topology import Tree
 from netfl.network.transfers import Access, Playback, Shared, Transfer, Unshared, coded_rate
@@ -17,6 +18,7 @@ from netfl.network.transfers import Access, Playback, Shared, Transfer, Unshared
 # or for a cell (-cell, 2 + whether up).
 Hop = tuple[int, int]
 RouteKey = tuple[int, int, bool, int, int]
+ONE_SORT = "peers and servers do not see each other's load, so a run has transfers of one sort only"
 
 
 class Route:
@@ -43,6 +45,7 @@ class Network:
         self._routes: dict[RouteKey, Route] = {}
         self._trees: dict[int, Tree] = {}
         self._down: set[frozenset[int]] = set()
+        self._peers = Peers(clock, layout, fleet, self._down)
         changes: dict[int, set[frozenset[int]]] = {}
         for link, times in layout.outages.items():
             for time in times:
@@ -70,6 +73,11 @@ class Network:
         route = self._route((0, self._layout.hubs[edge].node, up, edge, 0), message)
         return self._start(route, size, UNLIMITED, 0, self._fleet.size + edge, arrive, message)
 
+    def between(self, sender: int, receiver: int, size: int, arrive: Action, message: Message | None) -> Transfer:
+        """One copy from a device to another."""
+        assert not self._routes, ONE_SORT
+        return self._peers.send(sender, receiver, size, arrive, message)
+
     def _route(self, key: RouteKey, message: Message | None) -> Route:
         route = self._routes.get(key) or self._routes.setdefault(key, self._routed(Route(*key)))
         if message:
@@ -87,11 +95,11 @@ class Network:
         message: Message | None,
     ) -> Transfer:
         if route.free:
-            latency += route.latency + (message.delay if message else 0)
-            return Unshared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive)
+            return Unshared(self._clock, size, access, latency + route.latency, Phase.ARRIVE + sender, arrive, message)
         return Shared(self._clock, size, access, latency, Phase.ARRIVE + sender, arrive, route, message)
 
     def _routed(self, route: Route) -> Route:
+        assert not self._peers.used, ONE_SORT
         topology, hubs = self._layout.topology, self._layout.hubs
         if route.hub not in self._trees:
             self._trees[route.hub] = topology.tree(hubs[route.hub].node, self._down)
@@ -134,6 +142,7 @@ class Network:
     def _toggle(self, links: set[frozenset[int]], _: object) -> None:
         self._down ^= links
         self._trees.clear()
+        self._peers.reroute()
         for route in self._routes.values():
             if route.path is not self._routed(route).path:
                 for transfer in route.transfers:
@@ -141,9 +150,13 @@ class Network:
 
     def stranded(self) -> str:
         """Which transfers wait for a route, in words; empty if none does."""
-        routes = [route for route in self._routes.values() if route.blocked and route.transfers]
-        if not routes:
+        hubs, routes = self._layout.hubs, [route for route in self._routes.values() if route.blocked]
+        waiting = [(route.node, hubs[route.hub].node) for route in routes for _ in route.transfers]
+        if waiting:
+            what = "of its transfers"
+        elif waiting := self._peers.blocked():
+            what = "of the copies between peers"
+        else:
             return ""
-        name, waiting = self._layout.topology.name, sum(len(route.transfers) for route in routes)
-        ends = f"{name(routes[0].node)} and {name(self._layout.hubs[routes[0].hub].node)}"
-        return f"{waiting:,} of its transfers waited for a failed link that never recovers, as between {ends}"
+        ends = " and ".join(map(self._layout.topology.name, waiting[0]))
+        return f"{len(waiting):,} {what} waited for a failed link that never recovers, as between {ends}"

@@ -43,12 +43,16 @@ class Transfer(Protocol):
 class Unshared:
     """Nothing else can slow it, so its arrival is known from the start."""
 
-    def __init__(self, clock: Clock, size: int, access: Access, latency: int, rank: int, arrive: Action) -> None:
+    def __init__(
+        self, clock: Clock, size: int, access: Access, latency: int, rank: int, arrive: Action, message: Message | None
+    ) -> None:
         self._clock, self._size, self._access, self._start = clock, size, access, clock.now
         if isinstance(access, int):
             self._duration = size * BYTE // access
         else:
             self._duration = access.time_for(self._start, size * BYTE)
+        if message:
+            latency += message.has_drained(self._duration, latency)
         self.cancel = Timer(clock, self._duration + latency, rank, arrive).cancel
 
     def drained_bytes(self) -> int:
@@ -72,6 +76,7 @@ class Shared(Flow):
         "_message",
         "_rank",
         "_size",
+        "_start",
         "_window",
         "done",
         "route",
@@ -90,6 +95,7 @@ class Shared(Flow):
     ) -> None:
         self._clock, self._size, self._access, self._latency = clock, size, access, latency
         self._rank, self._arrive, self.route, self._message = rank, arrive, route, message
+        self._start = clock.now
         self._window: Timer | None = None
         self._arrival: Timer | None = None
         self.done = False  # all its bits have drained
@@ -134,8 +140,10 @@ class Shared(Flow):
         self._leave()
         del self.route.transfers[self]
         self.done = True
-        feedback = self._message.delay if self._message else 0
-        if (latency := self._latency + self.route.latency + feedback) or not self._clock.quiet():
+        latency = self._latency + self.route.latency
+        if self._message:
+            latency += self._message.has_drained(self._clock.now - self._start, latency)
+        if latency or not self._clock.quiet():
             self._arrival = Timer(self._clock, latency, self._rank, self._arrive)
         else:
             self._arrive(None)
