@@ -1,16 +1,13 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from conftest import scenario, weights
 from pandas.testing import assert_frame_equal
-from rich.console import Console
 from torch import nn
 
 import netfl
-from netfl.results.table import comparison
 from netfl.run import Run
 
 
@@ -58,29 +55,6 @@ def test_a_diverged_run_keeps_its_curve_and_the_others_go_on(simulate):
     assert results.summary.stop_reason.tolist() == ["diverged", "diverged", "rounds"]
     assert results.summary.accuracy[0] == 0
     assert results.metrics[results.metrics["training.lr"] == 1e30].time_s.tolist() == [0, 1]
-
-
-def test_a_missed_target_is_never_left_out_of_a_mean():
-    def row(time):
-        usual = {
-            "accuracy": 0.9,
-            "wasted_share": 0,
-            "update_nmse": 0,
-            "updates": 1,
-            "time_s": 9,
-            "note": "",
-            "stop_reason": "time",
-        }
-        return usual | {"target_accuracy": 0.9, "time_to_target_s": time}
-
-    console = Console(width=200, record=True)
-    console.print(comparison({"lucky [red]": [row(1), row(np.nan)], "steady": [row(4), row(6)]}))
-    text = console.export_text()
-    assert "lucky [red]" in text
-    assert "1 of 2 seeds" in text
-    assert "First to the target on average: steady." in text
-    console.print(comparison({"a": [row(1), row(7)], "b": [row(4), row(6)]}))
-    assert "a, but not ahead of b on every seed." in console.export_text()
 
 
 def test_a_folder_that_holds_anything_is_refused(tmp_path):

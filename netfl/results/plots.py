@@ -1,5 +1,6 @@
-"""Accuracy against simulated time."""
+"""The look of every figure, and saving one."""
 
+import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from netfl.results.files import replacing
+
+DPI = 200
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito
 DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)))
 MOST_POINTS = 1000
@@ -65,8 +69,18 @@ def plot_accuracy(folder: Path, curves: Mapping[str, Sequence[pd.DataFrame]], ta
 
 
 def save(figure: Figure, stem: Path, **options: Any) -> None:
-    for suffix, metadata in ((".png", {}), (".pdf", {"CreationDate": None})):  # without a date, files repeat exactly
-        figure.savefig(stem.with_suffix(suffix), dpi=200, metadata=metadata, **options)
+    for suffix, content in encode(figure, **options).items():
+        with replacing(stem.with_suffix(suffix)) as path:
+            path.write_bytes(content)
+
+
+def encode(figure: Figure, **options: Any) -> dict[str, bytes]:
+    """The figure as PNG and as PDF, by suffix."""
+    files = {}
+    for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):  # without a date, files repeat exactly
+        figure.savefig(file := io.BytesIO(), format=kind, dpi=DPI, metadata=metadata, **options)
+        files[f".{kind}"] = file.getvalue()
+    return files
 
 
 def _aligned(runs: Sequence[pd.DataFrame]) -> tuple[np.ndarray, np.ndarray]:

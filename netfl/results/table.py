@@ -1,86 +1,87 @@
-"""The table that the command prints."""
+"""The comparison's tables, as the command prints them and the report shows them."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from netfl.results.comparison import BYTES, DURATION, ENERGY, FINAL, PACE, TIME, Comparison, Measure
+from netfl.results.variants import Variant, gather
+from netfl.results.wording import amount, answer, gain_parts, incidents, method, metric_name, target_name, unit_of
+
 GENIE_LABEL = " (genie bound)"
-Rows = Sequence[Mapping[str, Any]]
+Columns = list[tuple[str, Callable[[Variant], str]]]  # each one's heading, and its cell for a variant
 
 
-def comparison(summaries: Mapping[str, Rows]) -> RenderableType:
-    """A line for each variant, from the summary rows of its seeds."""
-    everything = [row for rows in summaries.values() for row in rows]
-    targets = {row["target_accuracy"] for row in everything if row["target_accuracy"] > 0}
-    cells = {
-        f"Time to {f'{min(targets) * 100:g}%' if len(targets) == 1 else 'target'}": _time_to_target
-        if targets
-        else None,
-        "Final accuracy": _accuracy if everything[0]["accuracy"] >= 0 else None,
-        "Update error": _nmse if any(row["update_nmse"] > 0 for row in everything) else None,
-        "Work wasted": lambda rows: _spread(_column(rows, "wasted_share") * 100, ".1f", "%"),
-        "Updates": lambda rows: f"{_column(rows, 'updates').mean():,.0f}",
-        "Ended at": lambda rows: _seconds(_column(rows, "time_s").mean(keepdims=True)),
-    }
-    table = Table("Variant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.columns[0].overflow = "fold"
-    for heading, cell in cells.items():
-        if cell:
-            table.add_column(heading, justify="right", overflow="fold")
-    remarks = []
-    for label, rows in summaries.items():
-        table.add_row(Text(label), *(cell(rows) for cell in cells.values() if cell))
-        said = Counter(row["note"] for row in rows if row["note"])
-        said.update(row["stop_reason"] for row in rows if row["stop_reason"] in ("diverged", "stalled"))
-        remarks += [f"{label}: {what} ({n} of {len(rows)} seeds)" for what, n in said.items()]
-    if (seeds := max(map(len, summaries.values()))) > 1:
-        remarks.append(f"Mean ± standard deviation over {seeds} seeds.")
-    if len(targets) == 1:
-        remarks += _winner({label: _column(rows, "time_to_target_s") for label, rows in summaries.items()})
-    return Group(table, *map(Text, remarks))
+def comparison(summary: pd.DataFrame | Mapping[str, Any], baseline: str | None = None) -> RenderableType:
+    """A line for each variant, from the rows of summary.csv, and the answer."""
+    if isinstance(summary, Mapping):
+        summary = pd.DataFrame(
+            {"variant": label.removesuffix(GENIE_LABEL), "seed": seed, **row}
+            for label, rows in summary.items()
+            for seed, row in enumerate(rows)
+        )
+    compared = Comparison(gather(summary), baseline)
+    tables = []
+    for columns in filter(None, [target_columns(compared), end_columns(compared)]):
+        tables.append(table := Table("Variant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True))
+        table.columns[0].overflow = "fold"
+        for heading, _ in columns:
+            table.add_column(Text(heading), justify="right", overflow="fold")
+        for variant in compared.variants:
+            table.add_row(Text(variant.label), *(Text(cell(variant)) for _, cell in columns))
+    return Group(*tables, *map(Text, [*incidents(compared), *method(compared), answer(compared)]))
 
 
-def _winner(times: Mapping[str, np.ndarray]) -> list[str]:
-    real = [label for label in times if not label.endswith(GENIE_LABEL)]
-    ranked = sorted((label for label in real if np.isfinite(times[label]).all()), key=lambda label: times[label].mean())
-    if len(real) < 2 or not ranked:
-        return []
-    close = len(ranked) > 1 and not (times[ranked[0]] < times[ranked[1]]).all()
-    caveat = f", but not ahead of {ranked[1]} on every seed" if close else ""
-    return [f"First to the target on average: {ranked[0]}{caveat}."]
+def target_columns(compared: Comparison) -> Columns:
+    target = "target" if compared.differences else target_name(compared.problem).removesuffix(" accuracy")
+    headings = {TIME: (f"Time to {target}", "Speed-up"), BYTES: ("Bytes", "Saving"), ENERGY: ("Energy", "Saving")}
+    return _measured(compared, headings)
 
 
-def _column(rows: Rows, key: str) -> np.ndarray:
-    return np.array([row[key] for row in rows], float)
+def end_columns(compared: Comparison) -> Columns:
+    final = "Final " + ("metric" if "metric" in compared.differences else metric_name(compared.problem))
+    headings = {FINAL: (final, "Gain"), DURATION: ("Ended at", "Speed-up"), PACE: ("Time per update", "Speed-up")}
+    columns = _measured(compared, headings)
+    if any((variant.column("update_nmse") > 0).any() for variant in compared.ran):
+        columns.append(("Update error", mean_of("update_nmse")))
+    columns.append(("Work wasted", mean_of("wasted_share", "%")))
+    columns.append(("Updates", lambda variant: "-" if variant.failures else f"{variant.column('updates').mean():,.0f}"))
+    return columns + [("Ended at", mean_of("time_s", "s"))] * (compared.measure is not DURATION)
 
 
-def _spread(values: np.ndarray, form: str, unit: str) -> str:
-    if np.isnan(values).any():
-        return "-"
-    return f"{values.mean():{form}}{f' ± {values.std(ddof=1):{form}}' if len(values) > 1 else ''}{unit}"
+def mean_of(key: str, unit: str = "") -> Callable[[Variant], str]:
+    return lambda variant: amount(variant.column(key), unit)
 
 
-def _seconds(values: np.ndarray) -> str:
-    decimals = np.clip(2 - np.floor(np.log10(values.mean() or 1)), 0, 9)  # three digits of the mean
-    return _spread(values, f",.{decimals:.0f}f", " s")
+def _measured(compared: Comparison, headings: dict[Measure, tuple[str, str]]) -> Columns:
+    columns: Columns = []
+    for measure in filter(headings.__contains__, compared.measures):
+        columns.append((headings[measure][0], partial(value_cell, measure)))
+        if len(compared.variants) > 1:
+            columns.append((headings[measure][1], partial(_gain_cell, compared, measure)))
+    return columns
 
 
-def _time_to_target(rows: Rows) -> str:
-    """A seed that missed the target is never left out of a mean."""
-    times = _column(rows, "time_to_target_s")
-    reached = int(np.isfinite(times).sum())
-    return _seconds(times) if reached == len(rows) else f"{reached} of {len(rows)} seeds" if reached else "not reached"
+def value_cell(measure: Measure, variant: Variant) -> str:
+    """A seed that failed or missed the target is never left out of a mean."""
+    values, seeds = measure.of(variant), len(variant.runs)
+    reached = int(np.isfinite(values).sum())
+    if variant.failures:
+        return f"{variant.failures} of {seeds} failed" if variant.finished else "failed"
+    if reached < seeds and measure is TIME and variant.problem.target is not None:
+        return f"{reached} of {seeds} seeds" if reached else "not reached"
+    if reached < seeds and measure is FINAL and variant.problem.metric:
+        return "diverged"
+    return amount(values, unit_of(measure, variant.problem), spread=measure not in (BYTES, ENERGY))
 
 
-def _nmse(rows: Rows) -> str:
-    return _spread(_column(rows, "update_nmse").mean(keepdims=True), ".3g", "")
-
-
-def _accuracy(rows: Rows) -> str:
-    return _spread(_column(rows, "accuracy") * 100, ".1f", "%")
+def _gain_cell(compared: Comparison, measure: Measure, variant: Variant) -> str:
+    value, interval = gain_parts(compared.gain(variant, measure), measure, variant.problem)
+    return "baseline" if variant is compared.baseline else value + f" ({interval})" * bool(interval) or "-"

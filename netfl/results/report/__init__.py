@@ -1,0 +1,71 @@
+"""The report: report.html, comparison.csv and the figures, built from finished studies on disk."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib.style
+
+from netfl.errors import InputError, hint
+from netfl.results.comparison import Comparison
+from netfl.results.files import replacing
+from netfl.results.plots import STYLE
+from netfl.results.report import reasons, results
+from netfl.results.report.page import MAIN_FIGURE, Page
+from netfl.results.report.sources import read_sources
+from netfl.results.wording import answer, counted
+
+_OURS = re.compile(
+    r"(accuracy_vs_\w+|gains|time_breakdown|timeline|outcomes|devices|labels|staleness|client_accuracy"
+    r"|(sweep|tuning|neighbours|picks)-\d+)\.(png|pdf)"
+)
+
+
+def build(sources: Sequence[Path], out: Path, baseline: str | None = None) -> None:
+    """Write the report on these study folders into `out`. The baseline is by default the first study's."""
+    studies = read_sources(sources)
+    variants = [variant for study in studies for variant in study.variants]
+    compared = Comparison(variants, baseline or studies[0].baseline)
+    if baseline and not any(variant.is_called(baseline) for variant in variants):
+        names = [variant.family for variant in variants]
+        if studies[0].baseline not in (baseline, f"{studies[0].title}: {baseline}"):  # which may be yet to run
+            raise InputError(f"there is no variant {baseline}; {hint(baseline, names)}", "baseline")
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the tables show such names whole
+        page = Page(studies, compared)
+        html = _written(page)
+    files = {out / "comparison.csv": _csv(compared.frame())}
+    for name, content in page.figures.items():
+        files[out / name if name.startswith(f"{MAIN_FIGURE}.") else out / "figures" / name] = content
+    files[out / "report.html"] = html.encode()
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+    for path in {*out.glob(f"{MAIN_FIGURE}.*"), *out.glob("figures/*")} - files.keys():
+        if _OURS.fullmatch(path.name):  # of an earlier report, which this one would contradict
+            path.unlink()
+
+
+def _written(page: Page) -> str:
+    for section in (
+        *(results.comparison, results.sweeps, reasons.time, results.costs),
+        *(reasons.peers, reasons.voices, reasons.spreads, results.settings),
+    ):
+        section(page)
+    variants = page.compared.variants
+    names = [study.title or study.about.get("name") for study in page.studies]
+    runs, families = sum(len(variant.runs) for variant in variants), len({variant.family for variant in variants})
+    return page.html(
+        title=": ".join(filter(None, ["netfl report", ", ".join(filter(None, names))])),
+        size=f"{counted(families, 'variant')}, {counted(runs, 'run')}",
+        answer=answer(page.compared),
+        why=reasons.why(page),
+        warnings=list(results.warnings(page)),
+    )
+
+
+def _csv(table) -> bytes:  # type: ignore[no-untyped-def]
+    text = {key: table[key].str.replace(r"^([-+=@\t\r])", r"'\1", regex=True) for key in ("variant", "baseline")}
+    return table.assign(**text).to_csv(index=False).encode()

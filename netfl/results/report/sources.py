@@ -1,0 +1,136 @@
+"""Reading the folders that a report is about. A run's large files are read only when asked for."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from netfl.errors import InputError, blame
+from netfl.results.comparison import BYTES, ENERGY, TIME
+from netfl.results.files import FORMAT
+from netfl.results.files import _read_csv as read_csv
+from netfl.results.variants import Variant, gather, shorten
+
+DEALING = ("partition", "speed_correlation")  # the keys of [data] that leave the data set what it is
+
+
+@dataclass
+class Source:
+    """One study's folder."""
+
+    folder: Path
+    about: dict[str, Any]  # study.json
+    variants: list[Variant]
+    title: str = ""  # only where several are compared
+    _metrics: dict[str, pd.DataFrame] = field(default_factory=dict)
+
+    @property
+    def baseline(self) -> str | None:
+        name = self.about.get("baseline")
+        return f"{self.title}: {name}" if name and self.title else name
+
+    def metrics(self, run: dict[str, Any]) -> pd.DataFrame:
+        if run["folder"] not in self._metrics:
+            self._metrics[run["folder"]] = self.table(run, "metrics.csv")
+        return self._metrics[run["folder"]]
+
+    def table(self, run: dict[str, Any], name: str) -> pd.DataFrame:
+        with _reading(self.folder):
+            path = self.folder / run["folder"] / name
+            return read_csv(path) if path.suffix == ".csv" else pd.read_parquet(path)
+
+    def has(self, run: dict[str, Any], name: str) -> bool:
+        return (self.folder / run["folder"] / name).exists()
+
+    def run_json(self, variant: Variant) -> dict[str, Any]:
+        with _reading(self.folder):
+            about = json.loads((self.folder / variant.finished[0]["folder"] / "run.json").read_text("utf-8"))
+            if about["format"] > FORMAT:
+                raise InputError(f"has format {about['format']}, from a later netfl; this one reads up to {FORMAT}")
+            return about
+
+    def tuning(self) -> "Source | None":
+        """The runs that chose each variant's point."""
+        if not (self.folder / "tuning/summary.csv").exists():
+            return None
+        tuning = _read(self.folder / "tuning")
+        for variant in tuning.variants:
+            variant.study = self.title
+        return tuning
+
+    def at_edge(self, variant: Variant) -> list[str]:
+        """The tuned keys whose best value was the first or last of their grid."""
+        return (self.about.get("tuning") or {}).get(variant.name, {}).get("at_edge", [])
+
+
+def read_sources(folders: Sequence[Path]) -> list[Source]:
+    if not folders:
+        raise InputError("a report needs a folder of results")
+    if len({folder.resolve() for folder in folders}) < len(folders):
+        raise InputError("a folder is named twice")
+    sources = [_read(folder) for folder in folders]
+    for source, title in zip(sources, _titles(sources), strict=True):
+        source.title = title
+        for variant in source.variants:
+            variant.study = title
+            if variant.finished:
+                about = source.run_json(variant)
+                if title:
+                    _identify(variant, about["scenario"])
+                _complete(source, variant)
+        shorten(source.variants)
+    return sources
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    with blame(folder):
+        try:
+            yield
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"is not a whole folder of netfl results: {error}") from None
+
+
+def _read(folder: Path) -> Source:
+    with _reading(folder):
+        about = json.loads(path.read_text("utf-8")) if (path := folder / "study.json").exists() else {}
+        if not (variants := gather(read_csv(folder / "summary.csv"))):
+            raise InputError("has no run yet")
+    return Source(folder, about, variants)
+
+
+def _titles(sources: list[Source]) -> list[str]:
+    if len(sources) == 1:
+        return [""]
+    paths = [source.folder.resolve() for source in sources]
+    choices = (
+        [source.about.get("name") or "" for source in sources],
+        [path.name for path in paths],
+        [f"{path.parent.name}/{path.name}" for path in paths],
+        [f"study {number}" for number, _ in enumerate(sources, 1)],
+    )
+    return next(names for names in choices if all(names) and len(set(names)) == len(names))
+
+
+def _identify(variant: Variant, scenario: dict[str, Any]) -> None:
+    """Within a study, equal seeds pair. Between studies they do only on the same data and fleet."""
+    data = {key: value for key, value in scenario["data"].items() if key not in DEALING}
+    evaluation = scenario.get("evaluation", {}).get("on", "global")
+    variant.problem = variant.problem._replace(data=json.dumps(data, sort_keys=True), evaluation=evaluation)
+    variant.draws = json.dumps([scenario["data"], list(scenario["devices"].items())], sort_keys=True)
+
+
+def _complete(source: Source, variant: Variant) -> None:
+    """Older summaries lack the bytes and energy to the target, which their curves hold."""
+    for run in variant.finished:
+        if BYTES.name not in run and not math.isnan(time := run.get(TIME.name, math.nan)):
+            curve = source.metrics(run)
+            met = curve[(curve.time_s >= time * (1 - 1e-12)) & (curve.accuracy >= variant.problem.target)].iloc[0]
+            run.update({BYTES.name: met.bytes_up + met.bytes_down, ENERGY.name: met.energy_j})
