@@ -1,6 +1,7 @@
 import gzip
 import hashlib
 import struct
+import tarfile
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -15,7 +16,7 @@ from sklearn.datasets import load_digits
 from netfl import InputError
 from netfl.data import synthetic
 from netfl.data.dataset import from_arrays
-from netfl.data.downloads import FILES, Download
+from netfl.data.downloads import DOWNLOADS, FILES, Download
 from netfl.data.idx import read_folder
 from netfl.data.partitions import Dirichlet, Iid, Shards
 from netfl.data.sources import Data
@@ -178,3 +179,13 @@ def test_a_failed_download_says_what_to_do(served, folder):
 def test_an_installed_copy_is_used_without_a_download(served, folder, tmp_path):
     assert Download("tiny", served.url, served.md5, folder).folder() == folder
     assert not (tmp_path / "cache").exists()
+
+
+def test_cifar_by_name_is_read_from_its_downloaded_archive(served, folder, monkeypatch):
+    with tarfile.open(folder / "c.tar.gz", "w:gz") as archive:
+        for name in ("train.bin", "test.bin"):
+            (folder / name).write_bytes(bytes([0, 99]) + bytes(3072))
+            archive.add(folder / name, f"cifar-100-binary/{name}")
+    md5 = hashlib.md5((folder / "c.tar.gz").read_bytes()).hexdigest()
+    monkeypatch.setitem(DOWNLOADS, "cifar100", Download("cifar100", served.url, (md5,), files=("c.tar.gz",)))
+    assert Data(name="cifar100").load(None, 1, 0).classes == 100

@@ -1,5 +1,6 @@
 """A data set in memory, and how the arrays of any source become one."""
 
+import re
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -145,6 +146,24 @@ def gathered(clients: Sequence[Raw], numbers: Sequence[int]) -> Raw:
     return Raw(joined([c.x for c in clients], "samples"), joined([c.y for c in clients], "labels"), owner)
 
 
+def number_clients(names: Sequence[NDArray[Any] | None]) -> list[Ints | None]:
+    """For the training set and perhaps a test set. Clients are numbered in order of name, with 9 before 10."""
+    if names[0] is None:
+        return [None] * len(names)
+    ordered = sorted(np.unique(names[0]).astype(str).tolist(), key=lambda name: re.sub(r"\d+", _padded, name))
+    numbers = {name: number for number, name in enumerate(ordered)}
+
+    def numbered(part: NDArray[Any]) -> Ints:
+        distinct, codes = np.unique(part, return_inverse=True)
+        return np.array([numbers.get(name, NOBODY) for name in distinct.astype(str).tolist()], np.int64)[codes]
+
+    return [None if part is None else numbered(part) for part in names]
+
+
+def _padded(digits: re.Match[str]) -> str:
+    return digits[0].zfill(20)
+
+
 def _targets(y: NDArray[Any]) -> NDArray[np.float32]:
     if y.dtype.kind == "U":
         raise InputError(f"regression needs numbers as targets, not text such as {reprlib.repr(y.item(0))}")
@@ -162,7 +181,7 @@ def _labels(y: NDArray[Any], task: Task | None, renumber: bool) -> tuple[NDArray
     names: tuple[str, ...] = ()
     if text or renumber:
         values, y = np.unique(y, return_inverse=True)
-        if not task and len(values) > max(20, len(y) // 4):
+        if not task and len(values) > max(20, len(y) // 4 if text else min(len(y) // 4, 200)):
             raise InputError(
                 f"{len(y):,} samples have {len(values):,} different labels; {REGRESSION_HINT}, "
                 'or "classification" if each is a class'

@@ -17,22 +17,23 @@ FILES = (
 class Download:
     name: str
     url: str
-    md5: tuple[str, ...]  # in the order of FILES
+    md5: tuple[str, ...]  # in the order of the files
     installed: Path | None = None  # where a system package puts the same files
+    files: tuple[str, ...] = FILES
 
     def folder(self) -> Path:
-        if self.installed and all((self.installed / file).is_file() for file in FILES):
+        if self.installed and all((self.installed / file).is_file() for file in self.files):
             return self.installed
         import pooch
 
         cache = Path(pooch.os_cache("netfl")) / self.name
-        for file, md5 in zip(FILES, self.md5, strict=True):
+        for file, md5 in zip(self.files, self.md5, strict=True):
             try:
                 pooch.retrieve(self.url + file, f"md5:{md5}", file, cache)
             except (OSError, ValueError) as error:
                 cause = "its checksum is wrong" if "MD5" in str(error) else type(error).__name__
                 raise InputError(
-                    f"could not download {self.url}{file} ({cause}); set data.path to a folder with the IDX files"
+                    f"could not download {self.url}{file} ({cause}); set data.path to a copy of your own"
                 ) from None
         return cache
 
@@ -58,3 +59,7 @@ FASHION_MNIST = Download(
     ),
     Path("/usr/share/datasets/fashion-mnist"),
 )
+_TORONTO = "https://www.cs.toronto.edu/~kriz/"
+CIFAR10 = Download("cifar10", _TORONTO, ("c32a1d4ab5d03f1284b67883e8d87530",), files=("cifar-10-binary.tar.gz",))
+CIFAR100 = Download("cifar100", _TORONTO, ("03b5dce01913d631647c71ecec9e9cb8",), files=("cifar-100-binary.tar.gz",))
+DOWNLOADS = {download.name: download for download in (MNIST, FASHION_MNIST, CIFAR10, CIFAR100)}

@@ -9,43 +9,62 @@ import torch
 from PIL import Image
 from torch.utils import data as torch_data
 
+from netfl.data.columns import from_frame
 from netfl.data.dataset import NOBODY, Dataset, Raw, check_size, checked, from_arrays, gathered
-from netfl.data.sources import Data
-from netfl.errors import InputError, blame
+from netfl.data.sources import COLUMN_KEYS, DEALING_KEYS, Data
+from netfl.data.tables import from_tables
+from netfl.errors import InputError, blame, under
 
 # The keys of `[data]` that still count when Python hands over the data.
-KEPT_FROM_PYTHON = {"partition", "speed_correlation", "server", "long_tail", "task", "shape", "scale"}
+KEPT_FROM_PYTHON = {*DEALING_KEYS, *COLUMN_KEYS, "task", "shape", "scale"}
 _FORMS = "(x, y), a torch Dataset, a DataFrame, a (train, test) tuple of those, or a list or dict of clients"
 
 
 def from_python(data: Any, settings: Data) -> Dataset:
     with blame("data"):
         train, test = _pair(data)
-        if _holds_clients(train):
-            return settings.prepared(from_arrays(*_clients(train, test), settings.task))
-        return settings.prepared(from_arrays(_raw(train), None if test is None else _raw(test), settings.task))
+        parts = _by_client(train, test) if _holds_clients(train) else [train] if test is None else [train, test]
+        sets = [own for part in parts for own in (part.values() if isinstance(part, dict) else [part])]
+        if len(kinds := {isinstance(own, pd.DataFrame) for own in sets}) > 1:
+            raise InputError("mixes whole DataFrames with other forms; give every set in the same form")
+        numbers = {name: number for number, name in enumerate(parts[0])} if isinstance(parts[0], dict) else {}
+        if kinds.pop():
+            return settings.prepared(_from_frames(parts, numbers, settings), tabular=True)
+    if not settings.path:  # else they describe the file that these data replace
+        with under("data"):
+            settings.refuse(*COLUMN_KEYS, because="unless the data are whole DataFrames")
+    with blame("data"):
+        raws = [_gathered(part, numbers) if isinstance(part, dict) else _raw(part) for part in parts]
+        return settings.prepared(from_arrays(raws[0], raws[1] if raws[1:] else None, settings.task))
 
 
 def _is_set(data: Any) -> bool:
     """Samples with their labels, as opposed to features or labels alone."""
     if isinstance(data, Mapping | torch_data.Dataset | torch_data.DataLoader):
         return True
-    return isinstance(data, tuple) and len(data) == 2
+    return isinstance(data, tuple) and len(data) == 2 and not np.isscalar(data[0])
 
 
 def _holds_clients(data: Any) -> bool:
-    if isinstance(data, list):
-        # A client is no row of numbers, as (0.5, 1.5) is.
-        return any(_is_set(item) and not (isinstance(item, tuple) and np.isscalar(item[0])) for item in data[:2])
+    if isinstance(data, list) and data:
+        return _is_set(data[0]) or (isinstance(data[0], pd.DataFrame) and _alike(data))
     return isinstance(data, Mapping)
+
+
+def _alike(frames: Any) -> bool:
+    """DataFrames with the same columns, which features and their labels are not."""
+    return all(isinstance(frame, pd.DataFrame) and set(frame) == set(frames[0]) for frame in frames)
 
 
 def _pair(data: Any) -> tuple[Any, Any]:
     """The training data, and the test data or None."""
     if isinstance(data, Mapping) and set(data) == {"train", "test"}:
         return data["train"], data["test"]
-    if isinstance(data, tuple) and len(data) == 2 and all(_is_set(part) or _holds_clients(part) for part in data):
-        return data
+    if isinstance(data, tuple) and len(data) == 2:
+        if _holds_clients(data[0]) or all(map(_is_set, data)):
+            return data
+        if isinstance(data[0], pd.DataFrame) and _alike(data) and not isinstance(data[0].columns, pd.RangeIndex):
+            return data
     return data, None
 
 
@@ -53,25 +72,38 @@ def _named(clients: Any) -> dict[Any, Any]:
     return dict(clients if isinstance(clients, Mapping) else enumerate(clients))
 
 
-def _clients(clients: Any, test: Any) -> tuple[Raw, Raw | None]:
+def _by_client(clients: Any, test: Any) -> list[Any]:
+    """The training sets by client, then the test sets by client, or one for all, or nothing."""
     pairs = {name: _pair(client) for name, client in _named(clients).items()}
     if not pairs:
         raise InputError("has no clients")
-    numbers = {name: number for number, name in enumerate(pairs)}
     tests = {name: own for name, (_, own) in pairs.items() if own is not None}
     if tests and test is not None:
         raise InputError("has test sets both inside the clients and beside them; give one of the two")
     if tests and (lacking := [name for name in pairs if name not in tests]):
         raise InputError(f"client {lacking[0]!r} has no test set, but others do; give one to all or to none")
+    test = tests or (_named(test) if _holds_clients(test) else test)
+    if isinstance(test, dict) and not test:
+        raise InputError("has no test clients")
+    return [{name: own for name, (own, _) in pairs.items()}, *([] if test is None else [test])]
 
-    def together(sets: dict[Any, Any]) -> Raw:
-        return gathered(list(_each(sets)), [numbers.get(name, NOBODY) for name in sets])
 
-    train = together({name: own for name, (own, _) in pairs.items()})
-    if tests or _holds_clients(test):
-        with blame("test set"):
-            return train, together(tests or _named(test))
-    return train, None if test is None else _raw(test)
+def _gathered(clients: dict[Any, Any], numbers: dict[Any, int]) -> Raw:
+    return gathered(list(_each(clients)), [numbers.get(name, NOBODY) for name in clients])
+
+
+def _from_frames(parts: list[Any], numbers: dict[Any, int], settings: Data) -> Dataset:
+    """Clients' frames are read as one table, so that they agree on categories and scale."""
+    if numbers and settings.client is not None:
+        raise InputError("is split into clients already, so data.client has no effect")
+    tables, owners = [], []
+    for part, source in zip(parts, ("", "test set"), strict=False):
+        split = isinstance(part, dict)
+        tables.append(from_frame(pd.concat(part) if split else part, source))
+        owners.append(
+            np.repeat([numbers.get(n, NOBODY) for n in part], list(map(len, part.values()))) if split else None
+        )
+    return from_tables(tables, settings.roles(), owners if numbers else None)
 
 
 def _each(clients: dict[Any, Any]) -> Iterator[Raw]:

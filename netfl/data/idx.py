@@ -1,10 +1,8 @@
 """Folders of IDX files, the format of MNIST and its relatives."""
 
-import gzip
 import math
 import re
 import struct
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netfl.data.dataset import MOST_VALUES, Dataset, from_arrays
+from netfl.data.reading import opened, visible
 from netfl.errors import InputError, blame
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
+def files_in(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if re.search(r"[-_.]idx\d[-_]", path.name, re.IGNORECASE)]
+
+
 def read_folder(folder: Path) -> Dataset:
     with blame(folder):
-        if not folder.is_dir():
-            raise InputError("is not a folder")
         train, test = (
             (_channels_first(read_idx(_find(folder, split, "images"))), read_idx(_find(folder, split, "labels")))
             for split in (("train",), ("t10k", "test"))
@@ -43,7 +44,7 @@ def _find(folder: Path, split: tuple[str, ...], part: str) -> Path:
 def read_idx(path: Path) -> NDArray[Any]:
     with blame(path.name):
         try:
-            with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            with opened(path) as file:
                 zero, code, dimensions = struct.unpack(">HBB", file.read(4))
                 if zero or code not in _TYPES or not 1 <= dimensions <= 4:
                     raise InputError("is not an IDX file")
@@ -52,7 +53,7 @@ def read_idx(path: Path) -> NDArray[Any]:
                     raise InputError(f"declares {math.prod(shape):,} values; the limit is {MOST_VALUES:,}")
                 size = math.prod(shape) * np.dtype(_TYPES[code]).itemsize
                 body = file.read(size + 1)
-        except (OSError, EOFError, struct.error, zlib.error) as error:
+        except struct.error as error:
             raise InputError(f"cannot be read: {error}") from None
         if len(body) != size:
             raise InputError(f"is {'shorter' if len(body) < size else 'longer'} than its header's shape {shape}")

@@ -1,11 +1,12 @@
 """Ways to deal a training set to devices. Each ends in bounded time."""
 
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from netfl.data.dataset import Dataset, Ints, by_label
+from netfl.data.dataset import NOBODY, Dataset, Ints, by_label
 from netfl.data.split import Disjoint, Resampled, Split
 from netfl.engine.random import Stream
 from netfl.errors import InputError
@@ -15,6 +16,7 @@ from netfl.scenario.settings import Count, Settings, Whole
 DRAW_BUDGET = 1_000_000  # Dirichlet shares drawn in all before short devices are topped up instead
 MOST_DRAWS = 200
 MOST_SAMPLES = 10**7
+Alpha = Annotated[float, Field(ge=1e-6, le=1e9)]
 
 
 class Partition(Settings):
@@ -55,13 +57,62 @@ class Shards(Partition):
         return owners
 
 
+class Labels(Partition):
+    """A fixed number of labels a device, each label shared evenly among its holders: NIID-Bench's #C = k."""
+
+    needs_labels = True
+
+    kind: Literal["labels"] = "labels"
+    labels_per_client: Count = 2
+    """Device i holds label i mod L, and the others at random."""
+
+    def owners(self, labels: Ints, devices: int, rng: np.random.Generator) -> Ints:
+        return labels_to_holders(labels, devices, self.labels_per_client, rng)
+
+
+def labels_to_holders(labels: Ints, devices: int, each: int, rng: np.random.Generator, alpha: float = 0) -> Ints:
+    """With an `alpha`, labels have equally many holders, who share them by a Dirichlet draw."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    least, most = -(-len(sizes) // devices), min(len(sizes), len(labels) // devices)
+    if not least <= each <= most:
+        raise InputError(
+            f"labels_per_client is {each}, but {devices:,} devices need at least {least} to cover all {len(sizes)} "
+            f"labels, and can have at most {most} with {len(labels):,} samples"
+        )
+    held = (_windows if alpha else _random_labels)(len(sizes), devices, each, rng).ravel()
+    owners = []
+    for size, holders in zip(sizes, np.split(by_label(held, rng) // each, np.cumsum(np.bincount(held))), strict=False):
+        even = min(size, len(holders)) if alpha else size  # a sample each comes first, so no draw is ever repeated
+        counts = even // len(holders) + (np.arange(len(holders)) < even % len(holders))
+        if alpha:
+            counts += rng.multinomial(size - even, rng.dirichlet(np.full(len(holders), alpha)))
+        owners.append(np.repeat(holders, counts))
+    return np.concatenate(owners)[np.argsort(by_label(labels, rng))]
+
+
+def _random_labels(classes: int, devices: int, each: int, rng: np.random.Generator) -> Ints:
+    # With fewer devices than labels, those that are nobody's first are dealt before any is drawn, so none is lost.
+    left = devices + rng.permutation(max(classes - devices, 0))
+    held = np.empty((devices, each), np.int64)
+    for device in range(devices):
+        sure = [device % classes, *left[device::devices].tolist()]
+        held[device] = list(dict.fromkeys(sure + rng.choice(classes, each, replace=False).tolist()))[:each]
+    return held
+
+
+def _windows(classes: int, devices: int, each: int, rng: np.random.Generator) -> Ints:
+    """Evenly spaced runs in a shuffled ring of the labels."""
+    starts = rng.permutation(devices) * classes // devices
+    return rng.permutation(classes)[(starts[:, None] + np.arange(each)) % classes]
+
+
 class Dirichlet(Partition):
     """Each label is shared out by a Dirichlet draw over the devices, as in NIID-Bench (Li et al., 2022)."""
 
     needs_labels = True
 
     kind: Literal["dirichlet"] = "dirichlet"
-    alpha: Annotated[float, Field(ge=1e-6, le=1e9)] = 0.5
+    alpha: Alpha = 0.5
     """Smaller is more skewed."""
     min_samples: Whole | None = None
     """The least that a device holds. Default: 10, or half the mean if that is less."""
@@ -105,6 +156,37 @@ def _top_up(owners: Ints, devices: int, least: int, rng: np.random.Generator) ->
     owners[np.sort(rng.choice(spare, len(takers), replace=False))] = takers
 
 
+class Quantity(Partition):
+    """IID samples, in sizes that follow one Dirichlet draw over the devices, as in NIID-Bench."""
+
+    kind: Literal["quantity"] = "quantity"
+    alpha: Alpha = 0.5
+    """Smaller is more unequal."""
+    min_samples: Whole | None = None
+    """As for `dirichlet`."""
+
+    def owners(self, labels: Ints, devices: int, rng: np.random.Generator) -> Ints:
+        one_label = np.zeros(len(labels), np.int64)
+        return Dirichlet(alpha=self.alpha, min_samples=self.min_samples).owners(one_label, devices, rng)
+
+
+class Writer(Partition):
+    """The data's own clients (FEMNIST's writers), shuffled and dealt whole, equally many to each device."""
+
+    kind: Literal["writer"] = "writer"
+
+    def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
+        train, test = dataset.train, dataset.test
+        if train.owner is None:
+            raise InputError("writer needs data that come split by client, such as LEAF files or a CSV's data.client")
+        if dataset.clients < devices:
+            raise InputError(f"the data have {dataset.clients:,} clients, too few for {devices:,} devices")
+        device_of = np.append(Iid().owners(np.arange(dataset.clients), devices, stream.generator()), NOBODY)
+        owners, tested = device_of[train.owner], None if test.owner is None else device_of[test.owner]
+        dealt = replace(dataset, train=replace(train, owner=owners), test=replace(test, owner=tested), clients=devices)
+        return Disjoint(dealt, owners, devices, stream)
+
+
 class Resample(Partition):
     """Each device draws its own IID samples from the whole set, with replacement. For fleets larger than the data."""
 
@@ -115,6 +197,3 @@ class Resample(Partition):
     def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
         sizes = deal(self.samples_per_client, stream.branch(0).uniforms(0, devices))
         return Resampled(dataset, sizes.round().clip(1, MOST_SAMPLES).astype(np.int64), stream)
-
-
-PARTITIONS = (Iid, Shards, Dirichlet, Resample)

@@ -2,25 +2,48 @@
 
 from dataclasses import replace
 from importlib.metadata import distribution
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
-from netfl.data import synthetic
+from netfl.data import leaf, synthetic
+from netfl.data.cifar import read_cifar
 from netfl.data.correlation import SpeedCorrelation
 from netfl.data.dataset import Dataset, Task, from_arrays, hold_out
-from netfl.data.downloads import FASHION_MNIST, MNIST
+from netfl.data.downloads import DOWNLOADS
+from netfl.data.formats import format_of
 from netfl.data.idx import read_folder
-from netfl.data.partitions import PARTITIONS, Iid, Partition, Resample
+from netfl.data.libsvm import read_libsvm
+from netfl.data.npz import read_npz
+from netfl.data.partitions import Dirichlet, Iid, Labels, Partition, Quantity, Resample, Shards, Writer
 from netfl.data.scaling import Scale, scaled, shaped
+from netfl.data.shifts import LabelSwap, Mixed, Noise, Rotation
 from netfl.data.split import Disjoint, Split
+from netfl.data.subspace import Subspace
 from netfl.data.thinning import ServerData, long_tail
 from netfl.engine.random import Stream
 from netfl.errors import InputError, blame, under
 from netfl.scenario.files import Files
-from netfl.scenario.settings import Count, Kinds, Settings
+from netfl.scenario.settings import Count, Kinds, OneOrMore, Settings
 
+if TYPE_CHECKING:
+    from netfl.data.tables import Roles
+
+PARTITIONS = (Iid, Shards, Labels, Dirichlet, Quantity, Noise, Mixed, Rotation, LabelSwap, Subspace, Writer, Resample)
+COLUMN_KEYS = ("label", "client", "features", "ignore")
+_FILE_KEYS = ("test_path", "header", "task", *COLUMN_KEYS)
+DEALING_KEYS = {"partition", "long_tail", "server", "speed_correlation"}
+
+
+def _column(value: Any) -> str | int:
+    if type(value) not in (str, int):
+        raise InputError(f"must be a column's name or its position, not {value!r}")
+    return value
+
+
+Column = Annotated[str | int, PlainValidator(_column, json_schema_input_type=str | int)]
 Deviation = Annotated[float, Field(ge=0, le=1e3)]
 
 
@@ -29,20 +52,36 @@ class Data(Settings):
 
     alternatives = ("name", "path")
 
-    name: Literal["digits", "mnist", "fashion-mnist", "synthetic"] | None = None
+    name: Literal["digits", "mnist", "fashion-mnist", "cifar10", "cifar100", "synthetic", "fcube"] | None = None
     """A built-in data set."""
     path: str | None = None
-    """A folder of IDX files, relative to the scenario file."""
+    """A CSV, NPZ, LEAF or LIBSVM file, CIFAR's archive, or a folder of IDX, CIFAR, LEAF or image files. Relative to the
+    scenario file."""
+    test_path: str | None = None
+    """A test set in the same format. Default: the data's own, or else a fifth held out."""
     task: Task | None = None
-    """Default: `classification`."""
+    """Default: `classification`, refused where the labels look like quantities."""
+    label: OneOrMore[Column] | None = None
+    """Tables: the column to predict, by name, by position from 0, `first` or `last`; a list for several targets.
+    Default: the one named label, target, class or y."""
+    client: Column | None = None
+    """Tables: the column that says which client holds each row."""
+    features: OneOrMore[Column] | None = None
+    """Tables: the columns to learn from. Default: all others."""
+    ignore: OneOrMore[Column] | None = None
+    """Tables: columns to leave out."""
+    header: bool | None = None
+    """CSV: whether a row names the columns. Default: told from the file."""
     shape: Annotated[list[Count], Field(min_length=1, max_length=4)] | None = None
-    """Of one sample, for images stored as rows: `[28, 28]`, or channels first, `[3, 32, 32]`."""
+    """Of one sample, for images stored as rows: `[28, 28]`, or channels first, `[3, 32, 32]`. Image files are resized
+    to it."""
     scale: Scale | None = None
-    """`standard` gives each feature mean 0 and deviation 1; `max` divides all by the largest; or `none`."""
+    """`standard` gives each feature mean 0 and deviation 1, `max` divides all by the largest, and `raw` leaves them.
+    Default: `standard` for tables and LIBSVM, `max` for those with a `shape`, and otherwise `raw`."""
     partition: Annotated[Partition, Kinds(*PARTITIONS)] | None = None
-    """Default: `iid`. `synthetic` is drawn per device and takes no partition."""
+    """Default: the data's own clients, or else `iid`. `synthetic` is drawn per device and takes no partition."""
     long_tail: Annotated[float, Field(ge=1, le=1e9)] | None = None
-    """Thins the training set so that label sizes fall exponentially, the last to the first's over this factor."""
+    """Thins the training set, so that its labels' sizes fall exponentially, by this factor from first to last."""
     server: ServerData | None = None
     """See below."""
     speed_correlation: SpeedCorrelation | None = None
@@ -62,29 +101,90 @@ class Data(Settings):
             self.refuse("partition", because='on synthetic data, which are drawn per device; set it to "none"')
         else:
             self.refuse("alpha", "beta", "iid", "size_sigma", because='unless name = "synthetic"')
+        if self.name:
+            self.refuse("test_path", "header", *COLUMN_KEYS, because="on a built-in data set")
+            if self.task == "regression":
+                self.refuse("task", because="on a built-in data set, which has classes")
+        if self.features:
+            self.refuse("ignore", because="when the features are listed")
         if isinstance(self.partition, Resample) and self.speed_correlation and self.speed_correlation.by == "label":
             self.refuse("speed_correlation", because="by label when all devices resample the same labels")
         if self.iid:
             self.refuse("alpha", "beta", because="with iid = true")
         return self
 
+    @classmethod
+    def superseded(cls, base: dict[str, Any], override: dict[str, Any]) -> set[str]:
+        built_in = "path" in base and override.get("name") not in (None, "none")
+        return super().superseded(base, override) | ({*_FILE_KEYS, "shape"} if built_in else set())
+
     def source(self, devices: int, seed: int) -> object:
         """Equal for two runs exactly when `load` gives them the same data."""
-        return (self, devices, seed) if self.name == "synthetic" else (self.name, self.path)
+        drawn = {"synthetic": (devices, seed), "fcube": seed}.get(self.name or "")
+        return self.model_dump_json(exclude=DEALING_KEYS), drawn
 
     def load(self, files: Files, devices: int, seed: int) -> Dataset:
         with blame("data.path" if self.path else "data.name"):
             if self.path:
-                return read_folder(files.path(self.path))
-            if self.name == "synthetic":
+                return self._read([files.path(name) for name in (self.path, self.test_path) if name is not None])
+            return self.prepared(self._built_in(devices, seed))
+
+    def _built_in(self, devices: int, seed: int) -> Dataset:
+        match self.name:
+            case None:
+                raise InputError("is required, or else data.path")
+            case "synthetic":
                 alpha, beta = (1.0 if value is None else value for value in (self.alpha, self.beta))
                 sigma = 2.0 if self.size_sigma is None else self.size_sigma
                 return synthetic.generate(devices, alpha, beta, bool(self.iid), sigma, seed)
-            if self.name == "digits":
+            case "fcube":
+                return synthetic.fcube(seed)
+            case "digits":
                 return _digits()
-            if self.name:
-                return read_folder((MNIST if self.name == "mnist" else FASHION_MNIST).folder())
-            raise InputError("is required, or else data.path")
+            case "cifar10" | "cifar100":
+                return read_cifar(DOWNLOADS[self.name].folder() / DOWNLOADS[self.name].files[0])
+        return read_folder(DOWNLOADS[self.name].folder())
+
+    def _read(self, paths: list[Path]) -> Dataset:
+        kind = format_of(paths)
+        with under("data"):
+            if kind != "CSV":
+                self.refuse("header", *COLUMN_KEYS, because=f"on {kind} data")
+            if kind in ("IDX", "CIFAR"):
+                self.refuse("test_path", because=f"on {kind} data, which have their own test set")
+            if kind in ("IDX", "CIFAR", "image") and self.task == "regression":
+                self.refuse("task", because=f"on {kind} data, which have classes")
+        match kind:
+            case "CSV":
+                from netfl.data.csv_files import read_csv
+                from netfl.data.tables import from_tables
+
+                roles = self.roles()
+                dataset = from_tables([read_csv(path, self.header, roles.names) for path in paths], roles)
+            case "LIBSVM":
+                dataset = read_libsvm(paths, self.task)
+            case "NPZ":
+                dataset = read_npz(paths, self.task)
+            case "LEAF":
+                dataset = leaf.read_leaf(paths, self.task)
+            case "image":
+                from netfl.data.images import read_images
+
+                dataset = read_images(paths, self.shape)
+            case _:
+                dataset = read_cifar(paths[0]) if kind == "CIFAR" else read_folder(paths[0])
+        with blame(paths[0]):
+            return self.prepared(dataset, tabular=kind in ("CSV", "LIBSVM"))
+
+    def roles(self) -> "Roles":
+        from netfl.data.tables import Roles
+
+        return Roles(self.label, self.client, self.features, self.ignore, self.task)
+
+    def prepared(self, dataset: Dataset, tabular: bool = False) -> Dataset:
+        """Shaped and scaled."""
+        default: Scale = "raw" if not tabular else "max" if self.shape else "standard"
+        return scaled(shaped(dataset, self.shape) if self.shape else dataset, self.scale or default)
 
     def split(self, dataset: Dataset, devices: int, seed: int, validation: bool = False) -> Split:
         """With `validation`, a fifth of the training set plays the test set."""
@@ -100,16 +200,23 @@ class Data(Settings):
                 dataset = long_tail(dataset, self.long_tail, Stream(seed, "long tail").generator())
         stream, partition = Stream(seed, "partition"), self.partition or Iid()
         if self.partition is None and dataset.train.owner is not None:
-            if dataset.clients != devices:
-                raise InputError(f"has {dataset.clients:,} clients, but the fleet has {devices:,} devices", "data")
+            _check_fleet(dataset.clients, devices)
             return Disjoint(dataset, dataset.train.owner, devices, stream)
         with blame("data.partition"):
             if partition.needs_labels and dataset.regression:
                 raise InputError("needs labels, which regression lacks")
-            return partition.split(dataset.pooled(), devices, stream)
+            return partition.split(dataset if isinstance(partition, Writer) else dataset.pooled(), devices, stream)
 
-    def prepared(self, dataset: Dataset) -> Dataset:
-        return scaled(shaped(dataset, self.shape) if self.shape else dataset, self.scale or "none")
+
+def _check_fleet(clients: int, devices: int) -> None:
+    """Merging clients or idling devices would change the heterogeneity under study, so neither happens unasked."""
+    if clients != devices:
+        several = '"writer" to give each device several clients, or to ' * (clients > devices)
+        raise InputError(
+            f"has {clients:,} clients, but the fleet has {devices:,} devices; make them equal, "
+            f"or set data.partition to {several}a kind that deals the samples anew",
+            "data",
+        )
 
 
 def _digits() -> Dataset:

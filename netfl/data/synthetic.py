@@ -1,4 +1,4 @@
-"""Synthetic(alpha, beta): Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith, MLSys 2020, as its authors' code draws it."""
+"""Data sets that are drawn anew for each seed."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ MOST_SAMPLES = 20_000_000
 
 
 def generate(devices: int, alpha: float, beta: float, iid: bool, size_sigma: float, seed: int) -> Dataset:
+    """Synthetic(alpha, beta) of Li et al., MLSys 2020, as its authors' code draws it."""
     stream = Stream(seed, "synthetic")
     sizes = np.floor(Stream(seed, "sizes").generator().lognormal(4, size_sigma, devices)).astype(np.int64) + 50
     if sizes.sum() > MOST_SAMPLES:
@@ -30,3 +31,17 @@ def generate(devices: int, alpha: float, beta: float, iid: bool, size_sigma: flo
     trains = np.concatenate([np.arange(size) < size * 9 // 10 for size in sizes])
     train, test = (Samples(features[part], labels[part], owner[part]) for part in (trains, ~trains))
     return Dataset(train, test, (FEATURES,), CLASSES, devices)
+
+
+def fcube(seed: int) -> Dataset:
+    """FCUBE (Li et al., 2022): the label is the sign of x1, and each client holds two opposite octants of a cube."""
+    rng = Stream(seed, "fcube").generator()
+    octants = np.array([(x1, x1 * x2, x1 * x3) for x2 in (1, -1) for x3 in (1, -1) for x1 in (1, -1)])
+
+    def samples(points: np.ndarray) -> Samples:
+        negative = points < 0
+        owner = 2 * (negative[:, 0] ^ negative[:, 1]) + (negative[:, 0] ^ negative[:, 2])
+        return Samples(points.astype(np.float32), negative[:, 0].astype(np.int64), owner)
+
+    train = samples(np.repeat(octants, 500, 0) * (1 - rng.random((4000, 3))))
+    return Dataset(train, samples(rng.uniform(-1, 1, (1000, 3))), (3,), 2, 4)

@@ -25,14 +25,48 @@ _SURELY_DECIMAL = {
 }
 
 
+class Numerals:
+    """How one file writes its numbers."""
+
+    def __init__(self, separator: str) -> None:
+        self._separator, self.decimal = separator, ""
+
+    @property
+    def point_may_group(self) -> bool:
+        return self.decimal == "," or (not self.decimal and self._separator == ";")
+
+    def settle(self, cells: Iterable[str]) -> None:
+        """From all the numbers that will be read, so that "1,250" is understood from a "0,5" elsewhere."""
+        text = "\n".join(cells)
+        found = {
+            mark: match[0] for mark, sure in _SURELY_DECIMAL.items() if mark in text and (match := sure.search(text))
+        }
+        if len(found) > 1:
+            raise InputError(f"mixes decimal points ({found['.']!r}) and decimal commas ({found[',']!r})")
+        self.decimal = "".join(found)
+
+    def spelt_plainly(self, text: str, unit: str) -> str:
+        if not (match := _CELL.fullmatch(_SPACERS.sub("", text))):
+            return text
+        number, decimal = match[1], self.decimal
+        if not decimal and ("," in number or ("." in number and self.point_may_group)):
+            if number.count(",") + number.count(".") == 1:
+                raise InputError(
+                    f"the mark in {reprlib.repr(text)} could be decimal or group thousands; add or drop a digit"
+                )
+            decimal = "." if "," in number else ","
+        grouping = "." if decimal == "," else ","
+        if grouping in number and not re.match(rf"\d{{1,3}}([{grouping}]\d{{3}})+(?![\d{grouping}])", number):
+            raise InputError(f"{reprlib.repr(text)} is not a number")
+        return f"{number.replace(grouping, '').replace(',', '.')} {match[2] or unit}".strip()
+
+
 class Sheet:
     def __init__(self, path: Path, spaces: bool = False) -> None:
         """With `spaces`, white space separates the cells of a file that has no other separator."""
         text = unicodedata.normalize("NFKC", read_text(path))
         sample = list(islice(filter(str.strip, io.StringIO(text)), 100))
-        self._separator = next(
-            (mark for mark in "\t;|," if 2 * sum(mark in line for line in sample) >= len(sample)), ""
-        )
+        self._separator = separator_of(sample)
         lines = io.StringIO(text)
         rows: Iterable[Row]
         if spaces and not self._separator:
@@ -45,20 +79,13 @@ class Sheet:
         try:
             for row in rows:
                 if any(row[1]):
-                    (self.comments if _is_comment(row[1], spaces) else self.rows).append(row)
+                    (self.comments if is_comment(row[1], spaces) else self.rows).append(row)
         except csv.Error as error:
             raise InputError(f"line {reader.line_num}: {error}") from None
-        self._decimal = ""
+        self._numerals = Numerals(self._separator)
 
     def settle_decimal_mark(self, cells: Iterable[str]) -> None:
-        """From all the numbers that will be read, so that "1,250" is understood from a "0,5" elsewhere."""
-        text = "\n".join(cells)
-        found = {
-            mark: match[0] for mark, sure in _SURELY_DECIMAL.items() if mark in text and (match := sure.search(text))
-        }
-        if len(found) > 1:
-            raise InputError(f"mixes decimal points ({found['.']!r}) and decimal commas ({found[',']!r})")
-        self._decimal = "".join(found)
+        self._numerals.settle(cells)
 
     def column(self, rows: Sequence[Row], index: int, dimension: Dimension, unit: str) -> list[float]:
         """In the dimension's base unit; NaN for an empty cell. A cell's own unit overrules the header's."""
@@ -68,30 +95,19 @@ class Sheet:
             text = cell(cells, index)
             if text not in known:
                 try:
-                    known[text] = dimension.read(self._spelt_plainly(text, unit))
+                    known[text] = dimension.read(self._numerals.spelt_plainly(text, unit))
                 except InputError:
                     with blame(f"line {line}"):
                         raise
             values.append(known[text])
         return values
 
-    def _spelt_plainly(self, text: str, unit: str) -> str:
-        if not (match := _CELL.fullmatch(_SPACERS.sub("", text))):
-            return text
-        number, decimal = match[1], self._decimal
-        if not decimal and ("," in number or ("." in number and self._separator == ";")):
-            if number.count(",") + number.count(".") == 1:
-                raise InputError(
-                    f"the mark in {reprlib.repr(text)} could be decimal or group thousands; add or drop a digit"
-                )
-            decimal = "." if "," in number else ","
-        grouping = "." if decimal == "," else ","
-        if grouping in number and not re.match(rf"\d{{1,3}}([{grouping}]\d{{3}})+(?![\d{grouping}])", number):
-            raise InputError(f"{reprlib.repr(text)} is not a number")
-        return f"{number.replace(grouping, '').replace(',', '.')} {match[2] or unit}".strip()
+
+def separator_of(lines: Sequence[str]) -> str:
+    return next((mark for mark in "\t;|," if 2 * sum(mark in line for line in lines) >= len(lines)), "")
 
 
-def _is_comment(cells: list[str], spaces: bool) -> bool:
+def is_comment(cells: list[str], spaces: bool) -> bool:
     """A lone "#" may head a table's column of row numbers, and "#N/A" is a value gone wrong."""
     filled = list(filter(None, cells))
     return " ".join(filled).startswith("# ") and (spaces or len(filled) == 1)

@@ -1,0 +1,68 @@
+"""The binary version of CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), as a folder or as its archive."""
+
+import math
+import tarfile
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from netfl.data.dataset import Dataset, Raw, check_size, from_arrays
+from netfl.data.reading import content, opened, visible
+from netfl.errors import InputError, blame
+
+SHAPE = (3, 32, 32)
+# By the number of classes: the training files, the test file, and the label bytes before each image.
+LAYOUTS = {
+    10: (tuple(f"data_batch_{batch}.bin" for batch in range(1, 6)), "test_batch.bin", 1),
+    100: (("train.bin",), "test.bin", 2),  # the coarse label, then the fine one
+}
+NAMES = {name for train, test, _ in LAYOUTS.values() for name in (*train, test)}
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Directly in it, or in the folder that the archive unpacks to."""
+    inner = [path for path in visible(folder) if path.is_dir() and path.name.startswith("cifar-")]
+    return [path for place in (folder, *inner) for path in visible(place) if path.name in NAMES]
+
+
+def read_cifar(path: Path) -> Dataset:
+    with blame(path):
+        files = {file.name: content(file) for file in files_in(path)} if path.is_dir() else _unpacked(path)
+        found = [classes for classes, (train, test, _) in LAYOUTS.items() if files.keys() & {*train, test}]
+        if not found:
+            raise InputError("holds no CIFAR .bin files; the Python version is pickled, so get the binary version")
+        if len(found) > 1:
+            raise InputError("holds both CIFAR-10 and CIFAR-100; name the folder of one")
+        train, test, _ = LAYOUTS[found[0]]
+        return from_arrays(_records(files, train, found[0]), _records(files, (test,), found[0]))
+
+
+def _unpacked(path: Path) -> dict[str, bytes]:
+    """Into memory, so no name in the archive ever becomes a path."""
+    files, size = {}, 0
+    try:
+        with opened(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
+            for member in archive:
+                check_size(size := size + member.size)
+                name = PurePosixPath(member.name).name
+                if name in NAMES and member.isfile() and (packed := archive.extractfile(member)):
+                    files[name] = packed.read()
+    except tarfile.TarError as error:
+        raise InputError(f"cannot be read: {error}") from None
+    return files
+
+
+def _records(files: dict[str, bytes], names: tuple[str, ...], classes: int) -> Raw:
+    label_bytes, batches = LAYOUTS[classes][2], []
+    for name in names:
+        with blame(name):
+            if not files.get(name):
+                raise InputError("is missing or empty")
+            count, rest = divmod(len(files[name]), length := label_bytes + math.prod(SHAPE))
+            if rest:
+                raise InputError(f"is cut short: image {count} has {rest:,} of its {length:,} bytes")
+            batches.append(batch := np.frombuffer(files[name], np.uint8).reshape(count, length))
+            for image in np.flatnonzero(batch[:, label_bytes - 1] >= classes)[:1]:
+                raise InputError(f"image {image} has the label {batch[image, label_bytes - 1]}, of {classes} classes")
+    records = np.concatenate(batches)
+    return Raw(records[:, label_bytes:].reshape(-1, *SHAPE), records[:, label_bytes - 1])

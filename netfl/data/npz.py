@@ -1,0 +1,74 @@
+"""NumPy's archives of named arrays. Pickled arrays are refused, since loading one runs code."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netfl.data.dataset import Dataset, Raw, Task, check_size, checked, from_arrays, number_clients
+from netfl.errors import InputError, blame
+
+_ROLES = {"x": "x|features|images|data|inputs", "y": "y|labels?|targets?", "client": "clients?"}
+_CHANNELS = (1, 3, 4)
+
+
+def read_npz(paths: Sequence[Path], task: Task | None) -> Dataset:
+    parts = [part for path in paths for part in _parts(path)]
+    with blame(paths[0]):
+        if len(parts) > 2:
+            raise InputError("has a test set of its own, so data.test_path has no effect")
+        owners = number_clients([part.owner for part in parts])
+        sets = [part._replace(owner=owner) for part, owner in zip(parts, owners, strict=True)]
+        return from_arrays(sets[0], sets[1] if sets[1:] else None, task)
+
+
+def _parts(path: Path) -> list[Raw]:
+    with blame(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                parts = [part for split in ("(train)?", "test") if (part := _part(archive, split))]
+                if not parts:
+                    names = ", ".join(name.removesuffix(".npy") for name in archive.namelist()[:8])
+                    raise InputError(f"needs arrays named x and y, or x_train, y_train, x_test and y_test; has {names}")
+                return parts
+        except (OSError, zipfile.BadZipFile) as error:
+            raise InputError(f"cannot be read; it is cut short or no NPZ file ({error})") from None
+
+
+def _part(archive: zipfile.ZipFile, split: str) -> Raw | None:
+    found = {}
+    for role, words in _ROLES.items():
+        pattern = re.compile(rf"({split}_?({words})|({words})_?{split})\.npy", re.IGNORECASE)
+        if len(names := list(filter(pattern.fullmatch, archive.namelist()))) > 1:
+            raise InputError(f"has both {names[0][:-4]} and {names[1][:-4]}; keep one")
+        if names:
+            found[role] = names[0]
+    if not found:
+        return None
+    if lacking := {"x", "y"} - found.keys():
+        raise InputError(f"has {next(iter(found.values()))[:-4]}, but no {min(lacking)} to go with it")
+    arrays = {role: _array(archive, name) for role, name in found.items()}
+    x, y, client = arrays["x"], arrays["y"], arrays.get("client")
+    if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS:
+        x = x.transpose(0, 3, 1, 2)
+    with blame(f"{found['x'][:-4]} and {found['y'][:-4]}"):
+        raw = checked(Raw(x, y, client))
+    if client is not None and (client.shape != (len(y),) or (client != client).any()):
+        raise InputError(f"{found['client'][:-4]} must name the client of each of the {len(y):,} samples")
+    return raw
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> Any:
+    with blame(name[:-4]):
+        check_size(archive.getinfo(name).file_size // 8)
+        try:
+            with archive.open(name) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, EOFError, MemoryError, RuntimeError, zlib.error) as error:
+            if "allow_pickle" in str(error):
+                raise InputError("holds pickled objects; save numbers, or text with .astype(str)") from None
+            raise InputError(f"cannot be read: {error}") from None

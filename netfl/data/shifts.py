@@ -1,0 +1,175 @@
+"""Partitions in which devices see the same task differently: rotated, relabelled or under noise."""
+
+from dataclasses import replace
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from netfl.data.dataset import Dataset, Ints, Samples, by_label
+from netfl.data.partitions import Alpha, Dirichlet, Iid, Partition, labels_to_holders
+from netfl.data.split import Disjoint, Split
+from netfl.engine.random import Stream
+from netfl.errors import InputError
+from netfl.scenario.settings import Count, Whole
+
+MOST_GROUPS = 1000
+NOISE_BANDS = 10
+# A test set is repeated under several shifts only while it stays within both.
+MOST_TEST_SAMPLES, MOST_TEST_VALUES = 10_000, 2**25
+Sigma = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class Grouped(Partition):
+    """IID parts, each changed as its device's group says."""
+
+    samples_per_client: Count | None = None
+    """Default: the whole training set, in equal parts."""
+
+    def count(self, dataset: Dataset) -> int:
+        """The number of groups, once the data are found to suit them."""
+        raise NotImplementedError
+
+    def change(self, samples: Samples, rows: Ints, group: int, dataset: Dataset) -> None:
+        raise NotImplementedError
+
+    def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
+        count, rng, available = self.count(dataset), stream.generator(), len(dataset.train)
+        used = devices * self.samples_per_client if self.samples_per_client else available
+        if used > available:
+            raise InputError(f"{devices:,} devices need {used:,} samples in all, but there are only {available:,}")
+        train = dataset.train.take(np.sort(rng.permutation(available)[:used]))
+        owners = Iid().owners(train.y, devices, rng)
+        groups = rng.permutation(devices) % count  # at random, so that no device group or ring lines up with them
+        held = groups[owners]
+        if devices < count:  # each device stands for several groups, so a lone one is centralised training
+            held = held + devices * rng.integers(-(-(count - held) // devices))
+        test, tested = _test_set_for(count, dataset.test, rng)
+        for samples, membership in ((train, held), (test, tested)):
+            for group in range(count):
+                self.change(samples, np.flatnonzero(membership == group), group, dataset)
+        return Disjoint(replace(dataset, train=train, test=test), owners, devices, stream, (held, tested), groups)
+
+
+class Rotation(Grouped):
+    """Equal groups of devices, each with its images turned by its own angle (Onoszko et al., 2021)."""
+
+    kind: Literal["rotation"] = "rotation"
+    angles: Annotated[list[float], Field(min_length=1, max_length=MOST_GROUPS)] = [0, 180]
+    """One for each group, in degrees, anticlockwise."""
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if len({angle % 360 for angle in self.angles}) < len(self.angles):
+            raise InputError("repeats an angle, so two groups would be one", "angles")
+        return self
+
+    def count(self, dataset: Dataset) -> int:
+        if len(dataset.shape) != 3:
+            raise InputError(f"rotation needs images, not samples of shape {dataset.shape}; set data.shape")
+        return len(self.angles)
+
+    def change(self, samples: Samples, rows: Ints, group: int, dataset: Dataset) -> None:
+        angle, images = self.angles[group] % 360, samples.x.reshape(-1, *dataset.shape)
+        if not angle or not len(rows):
+            return
+        if angle % (90 if dataset.shape[1] == dataset.shape[2] else 180) == 0:
+            images[rows] = np.rot90(images[rows], int(angle // 90), (2, 3))
+        else:
+            from scipy.ndimage import rotate
+
+            images[rows] = rotate(images[rows], angle, (2, 3), reshape=False, order=1, mode="grid-constant")
+
+
+class LabelSwap(Grouped):
+    """Equal groups of devices, each of which exchanges some labels in its own way."""
+
+    alternatives = ("groups", "swaps")
+    needs_labels = True
+
+    kind: Literal["label-swap"] = "label-swap"
+    groups: Annotated[int, Field(ge=1, le=MOST_GROUPS)] | None = None
+    """The first keeps its labels, the second swaps 0 and 1, the third 2 and 3, and so on. Default: 2."""
+    swaps: Annotated[list[list[Whole]], Field(min_length=1, max_length=MOST_GROUPS)] | None = None
+    """Or, for each group, the labels that it swaps, in pairs: `[[0, 1], [6, 7, 8, 9]]`."""
+
+    @model_validator(mode="after")
+    def _in_pairs(self) -> Self:
+        for labels in self.swaps or ():
+            if len(labels) % 2 or len(set(labels)) < len(labels):
+                raise InputError(f"{labels} must hold different labels, in pairs", "swaps")
+        return self
+
+    @property
+    def _swaps(self) -> list[list[int]]:
+        return self.swaps or [[], *([2 * pair, 2 * pair + 1] for pair in range((self.groups or 2) - 1))]
+
+    def count(self, dataset: Dataset) -> int:
+        if (top := max(max(labels, default=0) for labels in self._swaps)) >= dataset.classes:
+            raise InputError(f"would swap label {top}, but the labels end at {dataset.classes - 1}")
+        return len(self._swaps)
+
+    def change(self, samples: Samples, rows: Ints, group: int, dataset: Dataset) -> None:
+        relabelled, pairs = np.arange(dataset.classes), np.array(self._swaps[group], np.int64).reshape(-1, 2)
+        relabelled[pairs] = pairs[:, ::-1]
+        samples.y[rows] = relabelled[samples.y[rows]]
+
+
+class Noise(Partition):
+    """IID parts. Device i of N adds Gaussian noise of deviation sigma i / (N - 1) at every read, as in NIID-Bench."""
+
+    kind: Literal["noise"] = "noise"
+    sigma: Sigma = 0.1
+    """The standard deviation on the last device."""
+
+    def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
+        owners = Iid().owners(dataset.train.y, devices, stream.generator())
+        return _noisy(dataset, owners, devices, self.sigma, stream, label_skew=False)
+
+
+class Mixed(Partition):
+    """Label skew together with feature noise or with unequal sizes, as in NIID-Bench."""
+
+    needs_labels = True
+
+    kind: Literal["mixed"] = "mixed"
+    skew: Literal["label+feature", "label+quantity"] = "label+feature"
+    """`dirichlet` with `noise`, or a few labels a device with each label shared out by a Dirichlet draw."""
+    alpha: Alpha = 0.5
+    """Of the Dirichlet draw; smaller is more skewed."""
+    sigma: Sigma | None = None
+    """`label+feature`: the noise's standard deviation on the last device (default 0.1)."""
+    labels_per_client: Count | None = None
+    """`label+quantity`: default 2."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.refuse("labels_per_client" if self.skew == "label+feature" else "sigma", because=f"with {self.skew}")
+        return self
+
+    def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
+        labels, rng = dataset.train.y, stream.generator()
+        if self.skew == "label+quantity":
+            owners = labels_to_holders(labels, devices, self.labels_per_client or 2, rng, self.alpha)
+            return Disjoint(dataset, owners, devices, stream)
+        owners = Dirichlet(alpha=self.alpha).owners(labels, devices, rng)
+        return _noisy(dataset, owners, devices, 0.1 if self.sigma is None else self.sigma, stream, label_skew=True)
+
+
+def _noisy(dataset: Dataset, owners: Ints, devices: int, sigma: float, stream: Stream, label_skew: bool) -> Split:
+    """Devices of similar levels form a band, whose test samples carry those levels, so memory does not grow."""
+    rng, count = stream.generator(0), min(devices, NOISE_BANDS)
+    levels, bands = np.linspace(0, sigma, devices), np.arange(devices) * count // devices
+    test, tested = _test_set_for(count, dataset.test, rng)
+    level = levels[rng.integers(np.searchsorted(bands, tested), np.searchsorted(bands, tested, "right"))]
+    test.x[:] += rng.standard_normal(test.x.shape, np.float32) * level[:, None].astype(np.float32)
+    strata = bands[owners], tested
+    if label_skew:
+        strata = bands[owners] * dataset.classes + dataset.train.y, tested * dataset.classes + test.y
+    return Disjoint(replace(dataset, test=test), owners, devices, stream, strata, noise=levels)
+
+
+def _test_set_for(groups: int, test: Samples, rng: np.random.Generator) -> tuple[Samples, Ints]:
+    """A copy to change, and each sample's group. Groups share a large set evenly, and each gets all of a small one."""
+    copies = max(min(groups, MOST_TEST_SAMPLES // len(test), MOST_TEST_VALUES // test.x.size), 1)
+    return test.take(np.repeat(by_label(test.y, rng), copies)), np.arange(copies * len(test)) % groups

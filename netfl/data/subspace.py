@@ -1,0 +1,108 @@
+"""Super-clusters of labels whose samples span similar subspaces (Vahidian et al., 2022)."""
+
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from netfl.data.dataset import Dataset, Ints
+from netfl.data.mixtures import Floats
+from netfl.data.partitions import Alpha, Dirichlet, Iid, Labels, Partition
+from netfl.data.split import Disjoint, Split
+from netfl.engine.random import Stream
+from netfl.errors import InputError, blame
+from netfl.scenario.settings import Count, Whole
+
+MOST_LABELS = 1000
+
+
+def basis(x: NDArray[Any], vectors: int) -> Floats:
+    """The top singular vectors of the samples, not centred, as columns."""
+    from sklearn.utils.extmath import randomized_svd
+
+    return np.linalg.qr(randomized_svd(x, vectors, n_iter=10, random_state=0)[2].T.astype(np.float64))[0]
+
+
+def principal_angles(u: Floats, v: Floats) -> Floats:
+    """In degrees, smallest first, between orthonormal bases or stacks of them."""
+    return np.degrees(np.arccos(np.linalg.svd(u.mT @ v, compute_uv=False).clip(max=1)))
+
+
+class Subspace(Partition):
+    """Labels are clustered by principal angles, and each device draws from one cluster (Vahidian et al., 2022)."""
+
+    alternatives = ("clusters", "angle", "members")
+    needs_labels = True
+
+    kind: Literal["subspace"] = "subspace"
+    clusters: Count | None = None
+    """How many super-clusters. Default: 2."""
+    angle: Annotated[float, Field(gt=0)] | None = None
+    """Or the distance in degrees up to which clusters merge."""
+    members: Annotated[list[Annotated[list[Whole], Field(min_length=1)]], Field(min_length=1)] | None = None
+    """Or the labels of each cluster: `[[0, 1, 8, 9], [2, 3, 4, 5, 6, 7]]`."""
+    vectors: Annotated[int, Field(ge=1, le=100)] | None = None
+    """The dimension of a label's subspace. Default: 3."""
+    distance: Literal["smallest", "sum"] | None = None
+    """Between two labels: the smallest principal angle (the default), or the sum of them."""
+    labels_per_client: Count | None = None
+    """Within a cluster, deal as `labels` does. With neither this nor `alpha`, parts are IID within a cluster."""
+    alpha: Alpha | None = None
+    """Within a cluster, deal as `dirichlet` does."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.members:
+            self.refuse("vectors", "distance", because="when the members are given")
+        if self.labels_per_client:
+            self.refuse("alpha", because="with labels_per_client")
+        return self
+
+    def split(self, dataset: Dataset, devices: int, stream: Stream) -> Split:
+        labels, rng = dataset.train.y, stream.generator()
+        members = self.super_clusters(dataset)
+        if len(members) > devices:
+            raise InputError(f"{len(members)} super-clusters need as many devices, not {devices}")
+        rows = [np.flatnonzero(np.isin(labels, cluster)) for cluster in members]
+        # One device for each cluster, and the others in proportion to its samples.
+        cuts = np.round(np.cumsum([len(own) for own in rows]) / len(labels) * (devices - len(rows))).astype(np.int64)
+        groups = rng.permutation(np.repeat(np.arange(len(rows)), np.diff(cuts, prepend=0) + 1))
+        owners = np.empty(len(labels), np.int64)
+        for group, (cluster, own) in enumerate(zip(members, rows, strict=True)):
+            takers = np.flatnonzero(groups == group)
+            with blame(f"super-cluster {cluster}"):
+                owners[own] = takers[self._within(len(cluster)).owners(labels[own], len(takers), rng)]
+        return Disjoint(dataset, owners, devices, stream, groups=groups)
+
+    def _within(self, labels: int) -> Partition:
+        if self.labels_per_client:
+            return Labels(labels_per_client=min(self.labels_per_client, labels))
+        return Dirichlet(alpha=self.alpha) if self.alpha else Iid()
+
+    def super_clusters(self, dataset: Dataset) -> list[list[int]]:
+        from scipy.cluster.hierarchy import cut_tree, linkage
+
+        present = np.unique(dataset.train.y)
+        if self.members:
+            if sorted(label for cluster in self.members for label in cluster) != present.tolist():
+                raise InputError(f"members must list each of the {len(present)} labels once")
+            return self.members
+        if not (least := max(self.clusters or 2, 2)) <= len(present) <= MOST_LABELS:
+            raise InputError(f"needs {least} to {MOST_LABELS:,} labels, not {len(present):,}")
+        tree = linkage(self._distances(dataset, present), "average")
+        found = (cut_tree(tree, height=self.angle) if self.angle else cut_tree(tree, self.clusters or 2))[:, 0]
+        if self.angle and not found.any():
+            raise InputError(f"all labels merge at {tree[-1, 2]:.1f} degrees; set a smaller angle")
+        return [present[found == cluster].tolist() for cluster in range(found.max() + 1)]
+
+    def _distances(self, dataset: Dataset, present: Ints) -> Floats:
+        """Of each pair of labels, in SciPy's condensed order."""
+        train, vectors = dataset.train, self.vectors or 3
+        if vectors > (most := min(train.x.shape[1] - 1, np.bincount(train.y)[present].min())):
+            raise InputError(f"the features and the rarest label allow at most {most} vectors, not {vectors}")
+        if self.distance != "sum" and 2 * vectors > train.x.shape[1]:
+            raise InputError(f"subspaces of {vectors} vectors always meet in {train.x.shape[1]} features; use fewer")
+        bases = np.array([basis(train.x[train.y == label], vectors) for label in present])
+        angles = np.concatenate([principal_angles(bases[i], bases[i + 1 :]) for i in range(len(bases) - 1)])
+        return angles.sum(1) if self.distance == "sum" else angles[:, 0]
