@@ -1,29 +1,34 @@
-"""Layers that run many clients at once. Activations are `[clients, batch, ...]`.
+"""`torch.nn.functional` for many clients at once. Every tensor has a leading dimension for the clients.
 
-Their backward pass never stores a weight gradient. It adds it straight into a target, as
-`target = decay * target + gradient`, which for a dense layer is one matrix product.
+Activations are always `[clients, batch, ...]`, but lie in memory however the layer that made them found fastest.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 
 @dataclass(slots=True)
 class Slot:
-    """One parameter of every client, and where its gradient goes: the weights themselves, or an optimiser's buffer."""
+    """One parameter of every client, and where its gradient goes: `target = decay * target + gradient`.
+
+    The target is the weights themselves, or an optimiser's buffer.
+    """
 
     value: Tensor
     target: Tensor
     decay: float = 1.0
 
-    def accumulate(self, gradient: Tensor) -> None:
-        if self.decay == 1:
+    def accumulate(self, gradient: Tensor | None, again: bool = False) -> None:
+        """With `again`, this is a further part of a gradient, so the target has decayed already."""
+        if gradient is None:
+            gradient = self.target.new_zeros(())
+        if again or self.decay == 1:
             self.target.add_(gradient)
         elif self.decay == 0:  # whatever the target held, NaN included
             self.target.copy_(gradient)
@@ -31,133 +36,172 @@ class Slot:
             torch.add(gradient, self.target, alpha=self.decay, out=self.target)
 
 
-Layer = Callable[[Tensor], Tensor]
+class DenseLayer(NamedTuple):
+    weight: int  # the number of its slot
+    bias: int | None
+    rectified: bool
+
+
+class Tape(NamedTuple):
+    """Where dense layers leave their gradients, as factors: the product is never stored, but added to the target."""
+
+    slots: list[Slot]
+    token: Tensor  # requires a gradient, so that autograd visits every dense layer
+    factors: list[tuple[DenseLayer, Tensor, Tensor]]  # the layer, its input and the gradient of its output
+
+
+def backward(losses: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """Weights given to autograd directly would have it import SymPy, which takes longer than a small run."""
+    return torch.autograd.grad((losses * weights).sum(), inputs, allow_unused=True)
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Tensor, weight: Slot, bias: Slot | None) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.slots = weight, bias
-        y = torch.bmm(x, weight.value.mT)
-        return y.add_(bias.value.unsqueeze(1)) if bias else y
+    def forward(ctx: Any, x: Tensor, token: Tensor, tape: Tape, run: Sequence[DenseLayer]) -> Tensor:
+        values = [x]
+        for weight, bias, rectified in run:
+            x = torch.bmm(x, tape.slots[weight].value.mT)
+            if bias is not None:
+                x.add_(tape.slots[bias].value.unsqueeze(1))
+            values.append(x.relu_() if rectified else x)
+        ctx.save_for_backward(*values)
+        ctx.tape, ctx.run = tape, run
+        return x
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), (weight, bias) = ctx.saved_tensors, ctx.slots
-        dx = torch.bmm(dy, weight.value) if ctx.needs_input_grad[0] else None  # before the weights move
-        weight.target.baddbmm_(dy.mT, x, beta=weight.decay)
-        if bias:
-            bias.accumulate(dy.sum(1))
+    def backward(ctx: Any, dx: Any) -> tuple[Tensor | None, ...]:
+        values, (slots, _, factors) = list(ctx.saved_tensors), ctx.tape
+        for layer in reversed(ctx.run):
+            y = values.pop()
+            dy = torch.ops.aten.threshold_backward.default(dx, y, 0) if layer.rectified else dx.contiguous()
+            factors.append((layer, values[-1].detach(), dy))
+            dx = torch.bmm(dy, slots[layer.weight].value) if len(values) > 1 or ctx.needs_input_grad[0] else None
         return dx, None, None, None
 
 
-class _Convolution(torch.autograd.Function):
-    """A matrix product over unfolded patches. Images are stored `[clients, channels, height, width, batch]`, so that
-    unfolding copies whole rows. For the few channels of a small model this beats a grouped convolution."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Tensor, conv: nn.Conv2d, weight: Slot, bias: Slot | None) -> Tensor:
-        rows, columns = map(int, conv.padding)
-        x = x.permute(0, 2, 3, 4, 1)
-        x = (functional.pad(x, (0, 0, columns, columns, rows, rows)) if rows or columns else x).contiguous()
-        patches = _windows(_windows(x, 3, conv, 1), 2, conv, 0).permute(0, 1, 6, 5, 2, 3, 4)
-        ctx.shapes, ctx.layer = (x.shape, patches.shape), (conv, weight, bias)
-        ctx.save_for_backward(matrix := patches.flatten(4).flatten(1, 3))
-        y = torch.bmm(weight.value.flatten(2), matrix)
-        return (y.add_(bias.value.unsqueeze(2)) if bias else y).unflatten(2, patches.shape[4:]).permute(0, 4, 1, 2, 3)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (matrix,), (conv, weight, bias), (padded, patches) = ctx.saved_tensors, ctx.layer, ctx.shapes
-        dy, dx = dy.permute(0, 2, 3, 4, 1).flatten(2), None
-        if ctx.needs_input_grad[0]:
-            dx = torch.bmm(weight.value.flatten(2).mT, dy).view(patches)
-            dx = _fold(_fold(dx, 3, padded[3], conv, 1), 2, padded[2], conv, 0)
-            rows, columns = conv.padding
-            dx = dx[:, :, rows : padded[2] - rows, columns : padded[3] - columns].permute(0, 4, 1, 2, 3)
-        weight.target.flatten(2).baddbmm_(dy, matrix.mT, beta=weight.decay)
-        if bias:
-            bias.accumulate(dy.sum(2))
-        return dx, None, None, None, None
-
-
-def _windows(x: Tensor, dim: int, conv: nn.Conv2d, axis: int) -> Tensor:
-    """A view in which `dim` counts the kernel's positions along an axis, and a new last dimension its taps."""
-    return x.unfold(dim, conv.kernel_size[axis], conv.stride[axis])
-
-
-def _fold(patches: Tensor, taps: int, size: int, conv: nn.Conv2d, axis: int) -> Tensor:
-    """The adjoint of `_windows`: add each tap back where it came from. Positions lie two dimensions before the batch
-    for rows, and one for columns."""
-    parts, dim = patches.unbind(taps), axis - 3
-    shape = list(parts[0].shape)
-    shape[dim] = size
-    folded = patches.new_zeros(shape)
-    for window, part in zip(_windows(folded, dim, conv, axis).unbind(-1), parts, strict=True):
-        window.add_(part)
-    return folded
-
-
-def _dense(hook: Tensor, weight: Slot, bias: Slot | None, x: Tensor) -> Tensor:
+def dense(x: Tensor, tape: Tape, run: Sequence[DenseLayer]) -> Tensor:
+    """Trainable dense layers that follow one another."""
     if x.ndim == 3:
-        return _Dense.apply(x, hook, weight, bias)
-    return _dense(hook, weight, bias, x.flatten(1, -2)).unflatten(1, x.shape[1:-1])
+        return _Dense.apply(x.contiguous(), tape.token, tape, run)
+    return dense(x.flatten(1, -2), tape, run).unflatten(1, x.shape[1:-1])
 
 
-def _pool(pool: Layer, x: Tensor) -> Tensor:
-    """Pooling treats all planes alike, so the batch can stand in for the channels, which torch wants innermost."""
-    return pool(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (len(x), -1)).transpose(1, 2)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if len(weight) == 1 or all(part is None or part.stride(0) == 0 for part in (weight, bias)):
+        return functional.linear(input.contiguous(), weight[0], None if bias is None else bias[0])
+    y = torch.bmm(input.flatten(1, -2), weight.mT)
+    return (y if bias is None else y.add_(bias.unsqueeze(1))).unflatten(1, input.shape[1:-1])
 
 
-_ELEMENTWISE = (nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh)
-_POOLS = (nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
-ON_IMAGES = (nn.Conv2d, *_POOLS)
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    rows = weight.gather(1, input.long().flatten(1).unsqueeze(2).expand(-1, -1, weight.shape[2]))
+    vectors = rows.unflatten(1, input.shape[1:])
+    if padding_idx is None:
+        return vectors
+    return vectors.where((input != padding_idx % weight.shape[1]).unsqueeze(-1), vectors.detach())
 
 
-def leaves(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module) is nn.Sequential and not has_hooks(module):
-        for child in module:
-            yield from leaves(child)
-    else:
-        yield module
+def abreast(x: Tensor) -> Tensor:
+    """`[batch, clients * channels, ...]`, in which form torch's own layers keep the clients apart."""
+    return x.transpose(0, 1).flatten(1, 2)
 
 
-def pooling_first(layers: Iterable[nn.Module]) -> list[nn.Module]:
-    """ReLU and max pooling commute, gradients included, and after pooling there is less to rectify."""
-    ordered = list(layers)
-    for i in range(len(ordered) - 1):
-        if type(ordered[i]) is nn.ReLU and type(ordered[i + 1]) is nn.MaxPool2d:
-            ordered[i], ordered[i + 1] = ordered[i + 1], ordered[i]
-    return ordered
+def apart(y: Tensor, clients: int) -> Tensor:
+    """The inverse of `abreast`."""
+    return y.unflatten(1, (clients, -1)).transpose(0, 1)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+def channels_last(x: Tensor) -> Tensor:
+    """`abreast`, and laid out as torch's convolutions of images want it."""
+    if x.ndim != 5:
+        return abreast(x)
+    return x.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
 
 
-def stacked(module: nn.Module, slots: dict[Tensor, Slot], hook: Tensor) -> Layer | None:
-    """The stacked form of a layer, if it has one. `hook` requires a gradient, so that autograd visits every layer.
+def batch_last(x: Tensor) -> bool:
+    return x.stride(1) == 1 and x.ndim > 3 and x.shape[1] > 1
 
-    Types must match exactly, since a subclass may compute anything.
+
+def flat(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.flatten()
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    y = functional.group_norm(channels_last(input), len(input) * num_groups, flat(weight), flat(bias), eps)
+    return apart(y, len(input))
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    count: Tensor | None = None,
+    real: Tensor | None = None,
+) -> Tensor:
+    """`count` is the layer's number of batches. Padding, where `real` is False, stays out of the statistics."""
+    clients, batch, channels, *sides = input.shape
+    if training and (real is not None or batch * math.prod(sides) == 1):
+        real = input.new_ones(clients, batch) if real is None else real.to(input.dtype)
+        x = input.reshape(clients, batch, channels, -1)
+        centred, variance = _centred(x, real, running_mean, running_var, count, momentum)
+        scale = (variance + eps).rsqrt()
+        y = centred * (scale if weight is None else scale * weight)[:, None, :, None]
+        return (y if bias is None else y + bias[:, None, :, None]).view(input.shape)
+    if count is not None:
+        count.add_(1)
+    settings = flat(running_mean), flat(running_var), flat(weight), flat(bias), training, momentum, eps
+    if batch_last(input):
+        planes = input.movedim(1, -1)
+        y = functional.batch_norm(planes.reshape(1, clients * channels, -1), *settings)
+        return y.view(planes.shape).movedim(-1, 1)
+    return apart(functional.batch_norm(channels_last(input), *settings), clients)
+
+
+def _centred(
+    x: Tensor,
+    real: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    count: Tensor | None,
+    momentum: float,
+) -> tuple[Tensor, Tensor]:
+    """`x` less the mean of its real samples, and their variance. The running statistics stand in for a lone value's."""
+    size = real.sum(1, keepdim=True) * x.shape[3]
+    shares, several = (real / size.clamp(min=1)).unsqueeze(2), size > 1
+    mean = (x.sum(3) * shares).sum(1)
+    if running_mean is not None:
+        mean = mean.where(several, running_mean)
+        running_mean.lerp_(mean.detach(), momentum)
+    centred = x - mean[:, None, :, None]
+    variance = (centred.square().sum(3) * shares).sum(1)
+    if running_var is not None:
+        variance = variance.where(several, running_var)
+        running_var.lerp_((variance.detach() * size / (size - 1)).where(several, running_var), momentum)
+    if count is not None:
+        count.add_(several[:, 0])
+    return centred, variance
+
+
+def dropout(
+    x: Tensor, p: float, planes: bool, axis: int | None, real: Tensor | None, draws: Sequence[torch.Generator | None]
+) -> Tensor:
+    """Each client draws what torch would draw for its real samples alone, which lie along `axis` of its values.
+
+    With `planes`, whole channels drop out.
     """
-    if type(module) is nn.Linear:
-        return partial(_dense, hook, slots[module.weight], slots.get(module.bias))
-    if type(module) is nn.Conv2d:
-        ordinary = (module.groups, module.dilation, module.padding_mode) == (1, (1, 1), "zeros")
-        if ordinary and not isinstance(module.padding, str):
-            weight, bias = slots[module.weight], None if module.bias is None else slots[module.bias]
-            return lambda x: _Convolution.apply(x, hook, module, weight, bias)
-    if type(module) is nn.ReLU:
-        return functional.relu
-    if type(module) in _ELEMENTWISE and not getattr(module, "inplace", False):
-        return module.forward
-    if type(module) in _POOLS:
-        return partial(_pool, module.forward)
-    if type(module) is nn.Flatten and module.start_dim > 0:
-        start, end = module.start_dim + 1, module.end_dim + (module.end_dim > 0)
-        return lambda x: x.flatten(start, end)
-    if type(module) is nn.Unflatten and isinstance(module.dim, int) and module.dim > 0:
-        dim, sizes = module.dim + 1, module.unflattened_size
-        return lambda x: x.unflatten(dim, sizes)
-    return None
+    noise = x.new_empty((*x.shape[:3], *[1] * (x.ndim - 3)) if planes else x.shape)
+    sizes = None if real is None else real.sum(1).tolist()
+    for client, (mine, generator) in enumerate(zip(noise, draws, strict=False)):
+        if real is None or sizes is None or axis is None or sizes[client] == real.shape[1]:
+            mine.bernoulli_(1 - p, generator=generator)
+        else:
+            drawn = mine.new_empty(mine.narrow(axis, 0, sizes[client]).shape).bernoulli_(1 - p, generator=generator)
+            mine.zero_().index_copy_(axis, real[client].nonzero()[:, 0], drawn)
+    return x * (noise.div_(1 - p) if p < 1 else noise)

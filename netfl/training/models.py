@@ -1,15 +1,18 @@
 """The `[model]` table. Built-in models take flat samples, and start from torch's default initialisation."""
 
 import math
+from functools import partial
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+import torch
+from pydantic import Field, model_validator
 from torch import nn
 
 from netfl.errors import InputError
 from netfl.scenario.settings import Count, Settings
 from netfl.scenario.units import Size
+from netfl.training.residual import residual_network
 
 MOST_PARAMETERS = 500_000_000
 
@@ -19,7 +22,7 @@ class ModelSettings(Settings):
     payload: Size | None = None
     """Charge the network for a model of this size. Default: 4 bytes a value."""
 
-    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
         raise NotImplementedError
 
 
@@ -28,8 +31,8 @@ class Linear(ModelSettings):
 
     kind: Literal["linear"] = "linear"
 
-    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        return nn.Sequential(*_dense(math.prod(shape), classes))
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        return nn.Sequential(*_dense(math.prod(shape), outputs))
 
 
 class Mlp(ModelSettings):
@@ -38,9 +41,11 @@ class Mlp(ModelSettings):
     kind: Literal["mlp"] = "mlp"
     hidden: Annotated[list[Count], Field(min_length=1, max_length=100)] = [200, 200]
     """Widths of the hidden layers. The default is McMahan's 2NN."""
+    norm: Literal["none", "batch"] = "none"
+    """`batch` puts batch norm before each ReLU."""
 
-    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        return nn.Sequential(*_dense(math.prod(shape), *self.hidden, classes))
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        return nn.Sequential(*_dense(math.prod(shape), *self.hidden, outputs, norm=self.norm == "batch"))
 
 
 class LeNet(ModelSettings):
@@ -48,8 +53,8 @@ class LeNet(ModelSettings):
 
     kind: Literal["lenet"] = "lenet"
 
-    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        return _convolutional(shape, (6, 16), 0, (120, 84, classes))
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        return _convolutional(shape, (6, 16), 0, (120, 84, outputs))
 
 
 class Cnn(ModelSettings):
@@ -57,25 +62,62 @@ class Cnn(ModelSettings):
 
     kind: Literal["cnn"] = "cnn"
 
-    def build(self, shape: tuple[int, ...], classes: int) -> nn.Module:
-        return _convolutional(shape, (32, 64), 2, (512, classes))
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        return _convolutional(shape, (32, 64), 2, (512, outputs))
 
 
-MODELS = (Linear, Mlp, LeNet, Cnn)
+class ResNet(ModelSettings):
+    """He et al.'s ResNet for CIFAR, with projection shortcuts: 272,474 parameters on CIFAR-10."""
+
+    kind: Literal["resnet"] = "resnet"
+    depth: Annotated[int, Field(ge=8, le=1202)] = 20
+    """Layers: 6n + 2 for n blocks in each of the three stages, so 8, 14, 20, 32, 56 and so on."""
+    width: Annotated[Count, Field(le=1024)] = 16
+    """Channels in the first stage. The other two have twice and four times as many."""
+    norm: Literal["batch", "group"] = "batch"
+    """`group` has two groups a layer, and no statistics that clients could disagree on."""
+
+    @model_validator(mode="after")
+    def _whole_blocks(self) -> Self:
+        if extra := (self.depth - 2) % 6:
+            raise ValueError(f"depth must be 6n + 2, such as {self.depth - extra} or {self.depth - extra + 6}")
+        if self.norm == "group" and self.width % 2:
+            raise ValueError("width must be even for group norm, which has two groups")
+        return self
+
+    def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        _need_images(shape)
+        build = partial(residual_network, shape, outputs, (self.depth - 2) // 6, self.width, self.norm)
+        with torch.device("meta"):
+            _limit(sum(parameter.numel() for parameter in build().parameters()))
+        return build()
 
 
-def _dense(*widths: int) -> list[nn.Module]:
-    if (size := sum(a * b for a, b in pairwise(widths))) > MOST_PARAMETERS:
+MODELS = (Linear, Mlp, LeNet, Cnn, ResNet)
+
+
+def _limit(size: int) -> None:
+    if size > MOST_PARAMETERS:
         raise InputError(f"would have {size:,} parameters; the limit is {MOST_PARAMETERS:,}")
-    layers: list[nn.Module] = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
-    return layers[:-1]
+
+
+def _need_images(shape: tuple[int, ...]) -> None:
+    if len(shape) != 3:
+        raise InputError(f"this kind needs images, but a sample has the shape {shape}; use linear or mlp")
+
+
+def _dense(*widths: int, norm: bool = False) -> list[nn.Module]:
+    _limit(sum(a * b for a, b in pairwise(widths)))
+    layers: list[nn.Module] = []
+    for a, b in pairwise(widths[:-1]):
+        layers += [nn.Linear(a, b), *[nn.BatchNorm1d(b)] * norm, nn.ReLU()]
+    return [*layers, nn.Linear(widths[-2], widths[-1])]
 
 
 def _convolutional(
     shape: tuple[int, ...], channels: tuple[int, ...], padding: int, dense: tuple[int, ...]
 ) -> nn.Module:
-    if len(shape) != 3:
-        raise InputError(f"this kind needs images, but a sample has the shape {shape}; use linear or mlp")
+    _need_images(shape)
     layers: list[nn.Module] = [nn.Unflatten(1, shape)]
     sides = list(shape[1:])
     for a, b in pairwise((shape[0], *channels)):

@@ -14,6 +14,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from netfl.data.dataset import Dataset
 from netfl.errors import InputError
 
+SAMPLES = 8  # kept to try the module on
+
 
 class State(NamedTuple):
     """A model. In an update, `parameters` is the difference from the model received; `buffers` never is."""
@@ -48,12 +50,12 @@ class Net:
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise InputError("has no trainable parameters")
-        self._sample = torch.from_numpy(dataset.train.x[:1])
+        self._samples = torch.from_numpy(dataset.train.x[:SAMPLES])
         self.head: nn.Linear | None = None  # the dense layer that runs last
         self.feature_size: int | None = None  # the width of its input, if that is one vector a sample
         self.tokens = False  # whether the module takes whole numbers
         self.shape, self.activations = self._probe(dataset, outputs)
-        self.plan: Any = None  # how to stack it, once that has been worked out
+        self.plan: Any = None  # how to stack it, or why not, once `make_stack` has worked that out
         self.evict: Callable[[], None] | None = None  # set by a stack whose weights the module is holding
         stored = module.state_dict()
         self._buffer_names = [name for name, _ in module.named_buffers() if name in stored]
@@ -66,25 +68,30 @@ class Net:
         A module does not say what it takes, so the forms are tried in turn: flat, as stored, without a lone channel,
         and the same as whole numbers, for an embedding.
         """
-        shapes = [tuple(self._sample.shape[1:]), dataset.shape, dataset.shape[dataset.shape[0] == 1 :]]
+        shapes = [tuple(self._samples.shape[1:]), dataset.shape, dataset.shape[dataset.shape[0] == 1 :]]
         calls: list[tuple[nn.Module, Any, Any]] = []
         hooks = [layer.register_forward_hook(lambda *call: calls.append(call)) for layer in self.module.modules()]
         problems = []
         try:
             for whole, shape in product(
-                [False, True][: 1 + bool((self._sample % 1 == 0).all())], dict.fromkeys(shapes)
+                [False, True][: 1 + bool((self._samples % 1 == 0).all())], dict.fromkeys(shapes)
             ):
                 calls.clear()
-                x = self._sample.view(1, *shape).repeat_interleave(2, 0)
+                x = self._samples[:1].view(1, *shape).repeat_interleave(2, 0)
                 try:
                     with torch.no_grad():
                         scores = self.module.eval()(x.long() if whole else x)
                 except Exception as error:  # whatever the user's code raises for a wrong shape
                     problems.append(str(error).partition("\n")[0] or type(error).__name__)
                     continue
+                if dataset.regression and isinstance(scores, Tensor) and scores.shape == (2,):
+                    scores = scores.unsqueeze(1)
                 if not (isinstance(scores, Tensor) and scores.ndim == 2 and len(scores) == 2):
-                    problems.insert(0, "it must return one row of class scores for each sample")
+                    what = "predictions" if dataset.regression else "class scores"
+                    problems.insert(0, f"it must return one row of {what} for each sample")
                     continue
+                if dataset.regression and scores.shape[1] != dataset.outputs:
+                    raise InputError(f"has {scores.shape[1]} outputs, but a sample's target has {dataset.outputs}")
                 if scores.shape[1] < dataset.classes:
                     raise InputError(f"has {scores.shape[1]} outputs, but the data have {dataset.classes} classes")
                 if demanded and scores.shape[1] < demanded:
@@ -102,9 +109,9 @@ class Net:
                 hook.remove()
         raise InputError(f"does not take samples of shape {dataset.shape}, flat or as they are: {problems[0]}")
 
-    def pair(self) -> Tensor:
+    def batch(self, size: int) -> Tensor:
         """A batch to try the module on."""
-        return self._sample.view(1, *self.shape).repeat_interleave(2, 0).to(self.parameters[0].dtype)
+        return self._samples[torch.arange(size) % len(self._samples)].view(size, *self.shape).to(self.parameters[0])
 
     def buffers(self) -> list[Tensor]:
         return [self.module.get_buffer(name) for name in self._buffer_names]  # by name: a module may rebind one
@@ -138,13 +145,13 @@ class Net:
         self.vacate()
         self.write(state)
 
-    @torch.no_grad()
     def write(self, state: State) -> None:
+        """Through `data`, or autograd would take this for a change to the weights of a stack that is away."""
         for parameter, values in zip(self.parameters, state.parameters.split(self.sizes), strict=True):
-            parameter.copy_(values.view(parameter.shape))
+            parameter.data.copy_(values.view(parameter.shape))
         if buffers := self.buffers():
             for buffer, values in zip(buffers, state.buffers.split([b.numel() for b in buffers]), strict=True):
-                buffer.copy_((values if buffer.is_floating_point() else values.round()).view(buffer.shape))
+                buffer.data.copy_((values if buffer.is_floating_point() else values.round()).view(buffer.shape))
 
     def state_dict(self, state: State) -> dict[str, Tensor]:
         self.load(state)
@@ -165,7 +172,7 @@ class Net:
             seeded(0),
             FlopCounterMode(display=False) as counter,
         ):
-            self.module.eval()(self.pair()).sum().backward()
+            self.module.eval()(self.batch(2)).sum().backward()
         self.module.zero_grad()
         if not counter.get_total_flops():
             raise InputError("torch counts no operations in this model; give devices a sample_time", "model")

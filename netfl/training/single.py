@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
-from netfl.training.layers import Slot
+from netfl.training.layers import Slot, backward
 from netfl.training.net import Net, State
 
 
@@ -19,7 +19,6 @@ class Single:
     """
 
     most = 1
-    features: Tensor
 
     def __init__(self, net: Net, frozen: bool = False) -> None:
         self._net, self._frozen, self.shaped = net, frozen, net.shaped
@@ -28,10 +27,17 @@ class Single:
         self._norms = [layer for layer in net.module.modules() if isinstance(layer, _BatchNorm)]
         self._hooks: list[RemovableHandle] = []
         self._spared: list[nn.Module] = []
+        self._draws: Tensor | None = None  # the state of this client's generator
+        self.features = torch.empty(0)
 
     def _swap(self) -> None:
         for index, tensor in enumerate((*self._net.parameters, *self._net.buffers())):
             self._away[index], tensor.data = tensor.data, self._away[index]
+
+    def _swap_draws(self) -> None:
+        if (draws := self._draws) is not None:
+            self._draws = torch.get_rng_state()
+            torch.set_rng_state(draws)
 
     def _move_in(self) -> None:
         net = self._net
@@ -61,8 +67,9 @@ class Single:
         (model,) = models
         self._move_in()
         self._net.write(model)
+        self._draws = None if seeds is None else torch.Generator().manual_seed(seeds[0]).get_state()
         for slot, parameter in zip(self.slots, self._net.parameters, strict=True):
-            slot.value = torch.atleast_1d(parameter.detach()).unsqueeze(0)
+            slot.value = torch.atleast_1d(parameter.data).unsqueeze(0)
         return self.shaped(model.parameters[None])
 
     def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
@@ -73,15 +80,19 @@ class Single:
                 self.features = self.features[:, rows]
             return scores
         self._move_in()
-        with torch.set_grad_enabled(not self._frozen):
-            scores = self._net.module(x[0])
+        self._swap_draws()
+        try:
+            with torch.set_grad_enabled(not self._frozen):
+                scores = self._net.module(x[0])
+        finally:
+            self._swap_draws()
         while self._spared:
             self._spared.pop().train()
         return scores.reshape(1, x.shape[1], -1)  # a model may squeeze a batch of one
 
     def backward(self, losses: Tensor, weights: Tensor) -> None:
         self._move_in()
-        gradients = torch.autograd.grad(losses, self._net.parameters, weights, materialize_grads=True)
+        gradients = backward(losses, weights, self._net.parameters)
         for slot, parameter, gradient in zip(self.slots, self._net.parameters, gradients, strict=True):
             if parameter.data_ptr() != slot.value.data_ptr():  # the module rebound it, as a max-norm constraint does
                 parameter.data = slot.value.copy_(parameter.detach()).view(parameter.shape)

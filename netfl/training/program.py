@@ -1,0 +1,202 @@
+"""Turning a trace of one client's forward pass into calls that run many clients at once."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from netfl.training import convolutions, layers
+from netfl.training.tracing import DROPOUTS, Call, PerSample, Trace, Unstackable, Value, leaves, mapped
+
+REAL, DRAWS, TAPE = Value(-3), Value(-2), Value(-1)  # what a stack supplies besides tensors
+
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
+ELEMENTWISE = {
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "hardswish", "hardtanh", "softplus"),
+    *("sigmoid", "tanh", "exp", "log", "abs", "neg", "sqrt", "square", "clamp", "add", "sub", "mul", "div", "pow"),
+    *("long", "float", "clone", "detach"),
+}
+POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
+# Our function for each of torch's, and the dimensions of a batch that it takes.
+KERNELS: dict[Any, tuple[Callable[..., Tensor], range]] = {
+    functional.linear: (layers.linear, range(2, 9)),
+    functional.batch_norm: (layers.batch_norm, range(2, 9)),
+    functional.group_norm: (layers.group_norm, range(2, 9)),
+    functional.conv1d: (convolutions.conv1d, range(3, 4)),
+    functional.conv2d: (convolutions.conv2d, range(4, 5)),
+}
+
+
+class Program:
+    """`calls` work on a list of values. Dense layers reach the first `trainable` parameters through the tape."""
+
+    def __init__(self, trace: Trace, trainable: int) -> None:
+        self.trace = trace
+        _refuse_mixing(trace)
+        self._uses = Counter([trace.scores, trace.features, *(value for call in trace.calls for value in call.inputs)])
+        calls = [self._taped(self._stacked(call), trainable) for call in trace.calls]
+        for rewrite in self._pool_first, self._fused:
+            merged = calls[:1]
+            for call in calls[1:]:
+                last = merged.pop()
+                private = call.inputs[:1] == list(last.outputs) and self._uses[last.outputs[0]] == 1
+                merged += (private and rewrite(last, call)) or [last, call]
+            calls = merged
+        self.calls = calls
+        self.per_sample = not any(REAL in call.inputs for call in calls)  # else a batch cannot be run in pieces
+        self.pays_alone = not any(call.name.endswith("_norm") for call in trace.calls)
+        last_uses = {value: step for step, call in enumerate(calls) for value in call.inputs}
+        self.read = {value.index for value in last_uses}
+        self._spent = [
+            [v.index for v in call.inputs if last_uses[v] == step and v not in (trace.scores, trace.features)]
+            for step, call in enumerate(calls)
+        ]
+
+    def run(self, values: list[Any]) -> None:
+        clients, batch = values[0].shape[:2]
+        for index, constant in self.trace.constants.items():
+            values[index] = constant.expand(clients, *constant.shape)
+        for (function, args, kwargs, outputs), spent in zip(self.calls, self._spent, strict=True):
+            result = function(
+                *_filled(args, values, batch), **dict(zip(kwargs, _filled(kwargs.values(), values, batch), strict=True))
+            )
+            if isinstance(result, Tensor):
+                values[outputs[0].index] = result
+            else:
+                for output, tensor in zip(outputs, result, strict=True):
+                    values[output.index] = tensor
+            for index in spent:
+                values[index] = None
+
+    def _stacked(self, call: Call) -> Call:
+        function, args, kwargs, outputs = call
+        name, shapes, inputs = call.name, self.trace.shapes, call.inputs
+        shape = shapes[outputs[0].index]
+        axis = next((dim for dim, size in enumerate(shape) if isinstance(size, PerSample)), None)
+        if name in ELEMENTWISE and inputs and all(len(shapes[value.index]) == len(shape) for value in inputs):
+            return call
+        if name in RESHAPES and not any(isinstance(leaf, torch.dtype) for leaf in leaves((args, kwargs))):
+            return Call(_reshaped, (inputs[0], shape), {}, outputs)
+        if function in DROPOUTS:
+            return Call(layers.dropout, (args[0], kwargs["p"], name != "dropout", axis, REAL, DRAWS), {}, outputs)
+        if function is functional.embedding:
+            if kwargs["scale_grad_by_freq"] or kwargs["sparse"] or kwargs["max_norm"] is not None:
+                raise Unstackable("its embedding is sparse, scaled by frequency or limited in norm")
+            return Call(layers.embedding, (*args, kwargs["padding_idx"]), {}, outputs)
+        if name in POOLS and len(shape) == 4 and args:
+            return call._replace(function=convolutions.pool, args=(function, *args))
+        if function in KERNELS and len(shape) in KERNELS[function][1]:
+            bound = inspect.signature(kernel := KERNELS[function][0]).bind(*args, **kwargs).arguments
+            if bound.get("training"):
+                if axis != 0:
+                    raise Unstackable("its batch norm does not take the batch first")
+                bound["real"] = REAL
+            return Call(kernel, (), dict(bound), outputs)
+        return Call(partial(_vmapped, call), (Value(0), *inputs), {}, outputs)
+
+    @staticmethod
+    def _taped(call: Call, trainable: int) -> Call:
+        if call.function is not layers.linear:
+            return call
+        weight, bias = call.kwargs["weight"], call.kwargs.get("bias")
+        if not all(0 < value.index <= trainable for value in (weight, bias or weight)):
+            return call
+        layer = layers.DenseLayer(weight.index - 1, bias and bias.index - 1, rectified=False)
+        return Call(partial(layers.dense, run=[layer]), (call.kwargs["input"], TAPE), {}, call.outputs)
+
+    @staticmethod
+    def _pool_first(first: Call, second: Call) -> list[Call] | None:
+        """ReLU and max pooling commute, gradients included, and after pooling there is less to rectify."""
+        if not (_rectifies(first) and _halves(second)):
+            return None
+        pooling = second._replace(args=(second.args[0], *first.inputs, *second.args[2:]), outputs=first.outputs)
+        return [pooling, Call(torch.relu, first.outputs, {}, second.outputs)]
+
+    @staticmethod
+    def _fused(first: Call, second: Call) -> list[Call] | None:
+        if first.function is convolutions.conv2d and _halves(second) and "pooled" not in first.kwargs:
+            return [first._replace(kwargs=first.kwargs | {"pooled": True}, outputs=second.outputs)]
+        if run := _dense_run(first):
+            if _rectifies(second):
+                run = [*run[:-1], run[-1]._replace(rectified=True)]
+            elif more := _dense_run(second):
+                run = run + more
+            else:
+                return None
+            return [first._replace(function=partial(layers.dense, run=run), outputs=second.outputs)]
+        return None
+
+
+def _filled(items: Iterable[Any], values: list[Any], batch: int) -> list[Any]:
+    """Arguments with the tensors and numbers that they stand for."""
+    filled = []
+    for item in items:
+        kind = type(item)
+        if kind is Value:
+            item = values[item.index]
+        elif kind is PerSample:
+            item = item.times * batch
+        elif kind is tuple or kind is list:
+            item = kind(_filled(item, values, batch))
+        filled.append(item)
+    return filled
+
+
+def _dense_run(call: Call) -> list[layers.DenseLayer]:
+    return call.function.keywords["run"] if TAPE in call.inputs else []
+
+
+def _rectifies(call: Call) -> bool:
+    return call.function in (functional.relu, torch.relu, Tensor.relu)
+
+
+def _halves(call: Call) -> bool:
+    """Whether it is plain 2x2 max pooling."""
+    if call.function is not convolutions.pool or call.args[0].__name__ != "max_pool2d":
+        return False
+    plain = {"kernel_size": 2, "stride": 2, "padding": 0, "dilation": 1, "ceil_mode": 0, "return_indices": 0}
+    given = dict(zip(plain, call.args[2:], strict=False)) | call.kwargs
+    given["stride"] = given.get("stride") or given["kernel_size"]
+    return all(set(leaves(value)) == {plain[key]} for key, value in given.items())
+
+
+def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x.reshape(len(x), *shape)
+
+
+def _vmapped(call: Call, x: Tensor, *inputs: Tensor) -> Any:
+    """Any other function of torch's. `x` is the stack's input, for the numbers of clients and samples."""
+
+    def one(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+
+        def filled(leaf: Any) -> Any:
+            return next(given) if type(leaf) is Value else leaf.times * x.shape[1] if type(leaf) is PerSample else leaf
+
+        return tuple(leaves(call.function(*mapped(filled, call.args), **mapped(filled, call.kwargs))))
+
+    if len(x) == 1 or not inputs:
+        return [y.expand(len(x), *y.shape) for y in one(*(tensor.squeeze(0) for tensor in inputs))]
+    try:
+        return torch.vmap(one)(*inputs)
+    except (RuntimeError, UserWarning) as error:
+        raise Unstackable(f"{call.name} has no stacked form") from error
+
+
+def _refuse_mixing(trace: Trace) -> None:
+    """Whatever comes from the samples must keep one dimension for them. Else padding would leak into real ones."""
+    sampled = {Value(0)}
+    for call in trace.calls:
+        if not sampled.isdisjoint(call.inputs) and not call.name.startswith("new"):
+            sampled.update(call.outputs)
+            for output in call.outputs:
+                sizes = [size.times for size in trace.shapes[output.index] if isinstance(size, PerSample)]
+                if len(sizes) != 1:
+                    raise Unstackable("it mixes the samples of a batch")
+                if sizes != [1] and call.function in (*DROPOUTS, functional.batch_norm):
+                    raise Unstackable(f"it merges the batch with another dimension before {call.name}")

@@ -1,0 +1,114 @@
+"""The stacked path: many clients at once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from netfl.training.layers import Slot, Tape, backward
+from netfl.training.net import Net, State, side_by_side
+from netfl.training.program import Program
+
+PIECE_VALUES = 2_000_000  # activations that a frozen stack works on at once, so that they stay in the cache
+
+
+class _Loaded:
+    most = 2**20
+
+    def __init__(self, net: Net, program: Program) -> None:
+        self._net, self._program, self.shaped = net, program, net.shaped
+        self.slots = [Slot(parameter, parameter) for parameter in net.parameters]
+        self.features = torch.empty(0)
+        self._scalars = [i for i, p in enumerate(net.parameters, 1) if not p.ndim and i in program.read]
+
+    def load(self, models: Sequence[State], seeds: Sequence[int] | None = None) -> list[Tensor]:
+        starts = self.shaped(side_by_side([model.parameters for model in models]))
+        for slot, start in zip(self.slots, starts, strict=True):
+            slot.value = start
+        self._models, self._buffers = models, []
+        if buffers := self._net.buffers():
+            parts = torch.stack([model.buffers for model in models]).split([b.numel() for b in buffers], 1)
+            for buffer, part in zip(buffers, parts, strict=True):
+                values = (part if buffer.is_floating_point() else part.round()).to(buffer.dtype)
+                self._buffers.append(values.contiguous().view(len(models), *buffer.shape))
+        self._draws: list[torch.Generator | None] = [None] * len(models)
+        if seeds is not None and not self._program.per_sample:
+            self._draws = [torch.Generator(starts[0].device).manual_seed(seed) for seed in seeds]
+        return starts
+
+    def _run(self, x: Tensor, real: Tensor | None, parameters: list[Any], tape: Tape | None = None) -> Tensor:
+        trace = self._program.trace
+        values = [x, *parameters, *(buffer[: len(x)] for buffer in self._buffers)]
+        for index in self._scalars:  # a slot gives a scalar one dimension
+            values[index] = values[index].squeeze(1)
+        values += [*[None] * (len(trace.shapes) - len(values)), real, self._draws, tape]
+        self._program.run(values)
+        if trace.features:
+            self.features = values[trace.features.index]
+        scores = values[trace.scores.index]
+        return scores if scores.ndim == 3 else scores.unsqueeze(2)
+
+    def buffers(self) -> Any:
+        if not self._buffers:
+            return [self._net.initial.buffers] * len(self._models)
+        rows = torch.cat([buffer.view(len(buffer), -1).double() for buffer in self._buffers], 1)
+        return [row.clone() for row in rows]
+
+
+class Stacked(_Loaded):
+    def __init__(self, net: Net, program: Program) -> None:
+        super().__init__(net, program)
+        self._tape = Tape(self.slots, torch.empty(0, requires_grad=True), [])
+        self._leaves: dict[int, Tensor] = {}  # by slot: the parameters whose gradients autograd finds
+
+    def load(self, models: Sequence[State], seeds: Sequence[int] | None = None) -> list[Tensor]:
+        starts = super().load(models, seeds)
+        for slot in self.slots:
+            slot.value = slot.value.clone(memory_format=torch.contiguous_format)
+        self._leaves = {}
+        return starts
+
+    def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
+        for index, slot in enumerate(self.slots):
+            if index + 1 in self._program.read:
+                leaf = self._leaves.get(index)
+                if leaf is None or not leaf.is_set_to(slot.value):
+                    self._leaves[index] = slot.value.detach().requires_grad_()
+        return self._run(x, real, list(map(self._leaves.get, range(len(self.slots)))), self._tape)
+
+    def backward(self, losses: Tensor, weights: Tensor) -> None:
+        """No target changes until autograd has finished, since targets may be the weights."""
+        slots, token, factors = self._tape
+        gradients = backward(losses, weights, [token, *self._leaves.values()])
+        parts: list[tuple[int, Tensor | None]] = list(zip(self._leaves, gradients[1:], strict=True))
+        reached = set()
+        for (weight, bias, _), x, dy in factors:
+            slots[weight].target.baddbmm_(dy.mT, x, beta=1 if weight in reached else slots[weight].decay)
+            reached.add(weight)
+            if bias is not None:
+                parts.append((bias, dy.sum(1)))
+        factors.clear()
+        for index, gradient in parts:
+            slots[index].accumulate(gradient, again=index in reached)
+            reached.add(index)
+        for index in set(range(len(slots))) - reached:
+            slots[index].accumulate(None)
+
+
+class Frozen(_Loaded):
+    @torch.no_grad()
+    def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
+        weights = [slot.value[: len(x)] for slot in self.slots]
+        piece = max(PIECE_VALUES // (len(x) * self._net.activations), 16)
+        if x.shape[1] <= piece or not self._program.per_sample:
+            return self._run(x, real, weights)
+        scores, features = [], []
+        for part in x.tensor_split(-(-x.shape[1] // piece), 1):
+            scores.append(self._run(part, None, weights))
+            features.append(self.features)
+        self.features = torch.cat(features, 1)
+        return torch.cat(scores, 1)
+
+    def backward(self, losses: Tensor, weights: Tensor) -> None:
+        raise TypeError("a frozen stack has no backward pass")
