@@ -210,7 +210,7 @@ def test_a_stack_trains_and_scores_as_the_module_does(name):
     original, models, x = copy.deepcopy(net.module), some_models(net, 3), samples(net, dataset, 3, 3, 5)
     real = torch.ones(3, 3, 5, dtype=torch.bool)
     real[1, 0, 3:] = real[1, 2, 1] = False
-    assert why_unstackable(net) is None
+    assert make_stack(net).most > 1, why_unstackable(net)
     load(stack := make_stack(net), models, DECAY)
     whole = [slot.value for slot in stack.slots]
     for step, clients in enumerate([3, 3, 1]):
@@ -254,7 +254,7 @@ def either_path(stacked, **keys):
 
     net = make_net(build)
     original = copy.deepcopy(net.module)
-    assert (why_unstackable(net) is None) == stacked
+    assert (make_stack(net).most > 1) == stacked
     return net, original
 
 

@@ -57,7 +57,8 @@ class _Either:
 
 def make_stack(net: Net, frozen: bool = False) -> Stack:
     """A frozen stack only runs forward, in eval mode and without autograd."""
-    if why_unstackable(net):
+    why_unstackable(net)
+    if isinstance(net.plan, str):
         return single.Single(net, frozen)
     program = net.plan.evaluation if frozen else net.plan.training
     many = (stacked.Frozen if frozen else stacked.Stacked)(net, program)
@@ -70,7 +71,9 @@ def why_unstackable(net: Net) -> str | None:
             net.plan = plan(net)
         except Unstackable as why:
             net.plan = str(why)
-    return net.plan if isinstance(net.plan, str) else None
+    if isinstance(net.plan, str):
+        return net.plan
+    return None if net.plan.training.per_sample else "it has batch norm or dropout"  # `Stacked` is told of no padding
 
 
 class Stacked(stacked.Stacked):
