@@ -74,7 +74,7 @@ def pairs(dataset):
     ids=lambda _: "",
 )
 def test_a_csv_as_people_save_it(load, body, keys):
-    dataset = load(body=body, scale="raw", **keys)
+    dataset = load(body=body, scale="none", **keys)
     assert pairs(dataset) == (X.tolist(), Y.tolist())
     assert dataset.names == ("cat", "dog")
     assert np.bincount(dataset.test.y).tolist() == [2, 2]  # though the file is sorted by label
@@ -90,6 +90,7 @@ def test_a_csv_as_people_save_it(load, body, keys):
         (CLEAN.replace("\n3,", "\n1e99,"), {}, "line 4.*too large"),
         (CLEAN.replace("\n3,", "\n3,3,"), {}, "line 4 has 4 cells"),
         (CLEAN.replace("\n3,", '\n"3,'), {}, "line 4.*quote"),
+        ("a,y,note\n" + "1,0,x\n" * 70 + '1,0,"x\n1,0,x\n1,0,x', {"ignore": "note"}, "ends within quotes"),
         (CLEAN[:-7], {}, "line 21 has 2 cells.*cut short"),
         (CLEAN[:-2], {}, "line 21.*'do'.*cut short"),
         (CLEAN[:-4], {}, "line 21, column 'label': the value is missing"),
@@ -134,6 +135,11 @@ def test_tables_are_scaled_by_the_training_set_alone(load, tmp_path):
     assert (dataset.regression, dataset.outputs, dataset.classes, dataset.train.y.dtype) == (True, 1, 0, np.float32)
 
 
+def test_a_first_row_with_the_label_y_is_no_header(load):
+    dataset = load(body=text([*row[:2], "yn"[y]] for row, y in zip(ROWS, Y, strict=True)), label="last")
+    assert len(dataset.train) + len(dataset.test) == 20
+
+
 def test_a_test_file_must_spell_labels_alike(load, tmp_path):
     (tmp_path / "test.csv").write_text(CLEAN.replace("dog", "dog."))
     with pytest.raises(InputError, match=r"'dog\.' is also spelt 'dog'"):
@@ -149,7 +155,7 @@ def test_images_in_a_gzipped_csv_are_scaled_alike(load):
 
 def test_a_client_column_is_a_natural_split(load):
     body = text([["site", *HEADER], *([f"s{(10, 9)[i % 2]}", *row] for i, row in enumerate(ROWS))])
-    dataset = load(body=body, client="site", scale="raw")
+    dataset = load(body=body, client="site", scale="none")
     split = Data().split(dataset, 2, 0)
     assert split.samples.tolist() == [8, 8]
     assert set(dataset.train.x[split.rows(0), 0]) | set(dataset.test.x[split.test_rows(0, 9)[0], 0]) == set(X[1::2, 0])
@@ -233,7 +239,7 @@ def test_leaf_text_becomes_numbered_characters(load):
 def test_libsvm_files_agree_on_their_width(load, tmp_path, start):
     dump_svmlight_file(X, 2 * Y - 1, str(tmp_path / "a9a"), zero_based=not start, comment="made here")
     (tmp_path / "a9a.t").write_text(f"+1 {start}:4\n-1\n")
-    dataset = load("a9a", test_path="a9a.t", scale="raw")
+    dataset = load("a9a", test_path="a9a.t", scale="none")
     assert (dataset.train.x.tolist(), dataset.train.y.tolist()) == (X.tolist(), Y.tolist())
     assert (dataset.test.x.tolist(), dataset.test.y.tolist()) == ([[4, 0], [0, 0]], [1, 0])
 
@@ -354,7 +360,7 @@ HALVES = [(X[:12], Y[:12]), (X[12:], Y[12:])]
     ids=lambda _: "",
 )
 def test_every_form_that_python_may_hand_over(data, tested, clients):
-    dataset = from_python(data, Data(scale="raw"))
+    dataset = from_python(data, Data(scale="none"))
     assert pairs(dataset) == (X.tolist(), Y.tolist())
     assert (len(dataset.test), dataset.clients) == (tested, clients)
 
@@ -364,6 +370,15 @@ def test_a_dataset_of_pillow_images():
     dataset = from_python(Subset(items, range(10)), Data())
     assert dataset.shape == (3, 4, 5)
     assert dataset.train.x[0, ::20] == pytest.approx([1, 0, 0.2])
+
+
+def test_digits_written_as_text_are_numbers():
+    assert from_python(((X[:2], ["10", "2"]),) * 2, Data()).train.y.tolist() == [10, 2]
+
+
+def test_built_in_data_refuse_the_keys_of_files():
+    with pytest.raises(InputError, match=r"data\.label: has no effect on built-in data"):
+        Data(name="digits", label="y").load(None, 1, 0)
 
 
 def test_several_targets_from_python_stay_as_they_are():

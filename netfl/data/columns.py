@@ -20,7 +20,7 @@ LABEL_NAMES = ("label", "labels", "target", "class", "y")
 MISSING = {"", "na", "n/a", "nan", "null", "?", "-", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"}
 LONGEST_WORD = 200
 RESPELT = "{1!r} is also spelt {0!r}; spell it one way"
-_NUMBER = re.compile(r"[-+]?(\d[\d.,' \N{RIGHT SINGLE QUOTATION MARK}]*|[.,]\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d([\d.,]|[' \N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}))*|[.,]\d+)([eE][-+]?\d+)?")
 _WITH_UNIT = re.compile(r"[-+(]?([$€£¥]?) ?-?\d[\d., ]*(\D*)")
 
 

@@ -73,6 +73,8 @@ class _File:
 
         if not len(columns[0]):
             raise InputError("has no rows below its header")
+        if "\n" in columns[-1][-1].as_py() and self._body.count(b'"') % 2:  # Arrow reads on to the end of the file
+            raise InputError(f"{place(len(columns[0]) - 1)}: the file ends within quotes; is one left open above?")
         for column in columns:
             if problem := _odd_ending(column, closed=self._body.endswith((b"\n", b"\r")) or column is not columns[-1]):
                 raise InputError(f"{place(len(column) - 1)}: {problem}")
@@ -151,14 +153,14 @@ def _header(top: list[Row], header: bool | None, names: set[str]) -> tuple[int, 
 
 def _is_header(line: int, cells: list[str], below: list[list[str]]) -> bool:
     columns = [(text, [cell(row, index) for row in below]) for index, text in enumerate(cells) if text]
-    counted = [text for text, _ in columns[:3]] == ["0", "1", "2"] and len(columns) > 2  # as pandas numbers them
-    if counted and all(text == str(index) for index, (text, _) in enumerate(columns)):
-        return True
+    unique = [text for text, column in columns if text not in column]
+    if len(columns) > 2 and unique and all(text == str(index) for index, (text, _) in enumerate(columns)):
+        return True  # as pandas numbers the columns
     above_numbers = [text for text, column in columns if 2 * sum(map(is_number, column)) > len(column)]
     if not above_numbers:
-        return not any(text in column for text, column in columns)
+        return len(unique) == len(columns)
     words = [text for text in above_numbers if not is_number(text) and text.casefold() not in MISSING]
-    if len(words) == len(above_numbers) or any(text.casefold() in LABEL_NAMES for text in cells):
+    if len(words) == len(above_numbers) or any(text.casefold() in LABEL_NAMES for text in unique):
         return True
     if words:
         raise InputError(f"line {line} has {words[0]!r} among numbers; mend it, or set data.header = true")

@@ -175,7 +175,8 @@ def _targets(y: NDArray[Any]) -> NDArray[np.float32]:
 def _labels(y: NDArray[Any], task: Task | None, renumber: bool) -> tuple[NDArray[Any], tuple[str, ...]]:
     if y.shape[1] > 1:
         raise InputError(f"needs samples with one label each, not {y.shape[1]}; {REGRESSION_HINT}")
-    y, text = y[:, 0], y.dtype.kind == "U"
+    y = y[:, 0].astype(np.float64) if y.dtype.kind == "U" and np.strings.isdecimal(y).all() else y[:, 0]
+    text = y.dtype.kind == "U"
     if not text and not (renumber and task) and (wrong := y != np.floor(y)).any():
         raise InputError(f"labels must be whole numbers or text, not {y[wrong][0]:g}; {REGRESSION_HINT}")
     names: tuple[str, ...] = ()

@@ -47,24 +47,26 @@ def _is_set(data: Any) -> bool:
 
 def _holds_clients(data: Any) -> bool:
     if isinstance(data, list) and data:
-        return _is_set(data[0]) or (isinstance(data[0], pd.DataFrame) and _alike(data))
+        return _is_set(data[0]) or _alike(data)
     return isinstance(data, Mapping)
 
 
 def _alike(frames: Any) -> bool:
-    """DataFrames with the same columns, which features and their labels are not."""
-    return all(isinstance(frame, pd.DataFrame) and set(frame) == set(frames[0]) for frame in frames)
+    """DataFrames that share named columns, as features and their labels do not."""
+    if not all(isinstance(frame, pd.DataFrame) for frame in frames):
+        return False
+    if any(isinstance(frame.columns, pd.RangeIndex) for frame in frames):
+        return len(frames) != 2
+    return len(set.intersection(*map(set, frames))) > 1
 
 
 def _pair(data: Any) -> tuple[Any, Any]:
     """The training data, and the test data or None."""
     if isinstance(data, Mapping) and set(data) == {"train", "test"}:
         return data["train"], data["test"]
-    if isinstance(data, tuple) and len(data) == 2:
-        if _holds_clients(data[0]) or all(map(_is_set, data)):
-            return data
-        if isinstance(data[0], pd.DataFrame) and _alike(data) and not isinstance(data[0].columns, pd.RangeIndex):
-            return data
+    pair = isinstance(data, tuple) and len(data) == 2
+    if pair and (_holds_clients(data[0]) or all(map(_is_set, data)) or _alike(data)):
+        return data
     return data, None
 
 

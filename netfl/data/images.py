@@ -35,10 +35,9 @@ def read_images(folders: Sequence[Path], shape: Sequence[int] | None) -> Dataset
                 "set data.shape to resize all images"
             )
         x[index] = pixels
-    names = np.array([name for part in listed for name in part.values()])
-    if unknown := sorted(set(names) - set(listed[0].values())):
+    y = np.array([name for part in listed for name in part.values()])
+    if unknown := sorted(set(y) - set(listed[0].values())):
         raise InputError(f"{folders[1]}: has the label {str(unknown[0])!r}, which {folders[0]} lacks")
-    y = names.astype(float) if all(name.isdecimal() for name in set(names)) else names
     cut = len(listed[0])
     with blame(folders[0]):
         return from_arrays(Raw(x[:cut], y[:cut]), Raw(x[cut:], y[cut:]) if listed[1:] else None, "classification", True)

@@ -35,7 +35,7 @@ def _parts(path: Path) -> list[Raw]:
                     names = ", ".join(name.removesuffix(".npy") for name in archive.namelist()[:8])
                     raise InputError(f"needs arrays named x and y, or x_train, y_train, x_test and y_test; has {names}")
                 return parts
-        except (OSError, zipfile.BadZipFile) as error:
+        except (OSError, NotImplementedError, zipfile.BadZipFile) as error:
             raise InputError(f"cannot be read; it is cut short or no NPZ file ({error})") from None
 
 

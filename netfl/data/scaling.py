@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from netfl.data.dataset import Dataset
 from netfl.errors import InputError
 
-Scale = Literal["standard", "max", "raw"]
+Scale = Literal["standard", "max", "none"]
 
 
 def shaped(dataset: Dataset, shape: Sequence[int]) -> Dataset:
@@ -22,7 +22,7 @@ def shaped(dataset: Dataset, shape: Sequence[int]) -> Dataset:
 
 def scaled(dataset: Dataset, scale: Scale) -> Dataset:
     """By statistics of the training set alone, so that nothing of the test set leaks into training."""
-    if scale == "raw":
+    if scale == "none":
         return dataset
     train, test = dataset.train, dataset.test
     if scale == "max":

@@ -13,7 +13,7 @@ from netfl.data.cifar import read_cifar
 from netfl.data.correlation import SpeedCorrelation
 from netfl.data.dataset import Dataset, Task, from_arrays, hold_out
 from netfl.data.downloads import DOWNLOADS
-from netfl.data.formats import format_of
+from netfl.data.formats import Format, format_of
 from netfl.data.idx import read_folder
 from netfl.data.libsvm import read_libsvm
 from netfl.data.npz import read_npz
@@ -75,9 +75,9 @@ class Data(Settings):
     shape: Annotated[list[Count], Field(min_length=1, max_length=4)] | None = None
     """Of one sample, for images stored as rows: `[28, 28]`, or channels first, `[3, 32, 32]`. Image files are resized
     to it."""
-    scale: Scale | None = None
-    """`standard` gives each feature mean 0 and deviation 1, `max` divides all by the largest, and `raw` leaves them.
-    Default: `standard` for tables and LIBSVM, `max` for those with a `shape`, and otherwise `raw`."""
+    scale: Literal["auto", Scale] = "auto"
+    """`standard` gives each feature mean 0 and deviation 1, `max` divides all by the largest, and `none` leaves them.
+    `auto` is `standard` for tables and LIBSVM, `max` for those with a `shape`, and otherwise `none`."""
     partition: Annotated[Partition, Kinds(*PARTITIONS)] | None = None
     """Default: the data's own clients, or else `iid`. `synthetic` is drawn per device and takes no partition."""
     long_tail: Annotated[float, Field(ge=1, le=1e9)] | None = None
@@ -101,10 +101,6 @@ class Data(Settings):
             self.refuse("partition", because='on synthetic data, which are drawn per device; set it to "none"')
         else:
             self.refuse("alpha", "beta", "iid", "size_sigma", because='unless name = "synthetic"')
-        if self.name:
-            self.refuse("test_path", "header", *COLUMN_KEYS, because="on a built-in data set")
-            if self.task == "regression":
-                self.refuse("task", because="on a built-in data set, which has classes")
         if self.features:
             self.refuse("ignore", because="when the features are listed")
         if isinstance(self.partition, Resample) and self.speed_correlation and self.speed_correlation.by == "label":
@@ -112,6 +108,10 @@ class Data(Settings):
         if self.iid:
             self.refuse("alpha", "beta", because="with iid = true")
         return self
+
+    @property
+    def unused(self) -> set[str]:
+        return {"scale"} if self.scale == "auto" else set()
 
     @classmethod
     def superseded(cls, base: dict[str, Any], override: dict[str, Any]) -> set[str]:
@@ -124,9 +124,16 @@ class Data(Settings):
         return self.model_dump_json(exclude=DEALING_KEYS), drawn
 
     def load(self, files: Files, devices: int, seed: int) -> Dataset:
-        with blame("data.path" if self.path else "data.name"):
-            if self.path:
-                return self._read([files.path(name) for name in (self.path, self.test_path) if name is not None])
+        if self.path:
+            with blame("data.path"):
+                paths = [files.path(name) for name in (self.path, self.test_path) if name is not None]
+                kind = format_of(paths)
+            self._refuse_unused(kind)
+            with blame("data.path"):
+                return self._read(kind, paths)
+        if self.name:
+            self._refuse_unused("built-in")
+        with blame("data.name"):
             return self.prepared(self._built_in(devices, seed))
 
     def _built_in(self, devices: int, seed: int) -> Dataset:
@@ -145,15 +152,16 @@ class Data(Settings):
                 return read_cifar(DOWNLOADS[self.name].folder() / DOWNLOADS[self.name].files[0])
         return read_folder(DOWNLOADS[self.name].folder())
 
-    def _read(self, paths: list[Path]) -> Dataset:
-        kind = format_of(paths)
+    def _refuse_unused(self, kind: str) -> None:
         with under("data"):
             if kind != "CSV":
                 self.refuse("header", *COLUMN_KEYS, because=f"on {kind} data")
-            if kind in ("IDX", "CIFAR"):
+            if kind in ("built-in", "IDX", "CIFAR"):
                 self.refuse("test_path", because=f"on {kind} data, which have their own test set")
-            if kind in ("IDX", "CIFAR", "image") and self.task == "regression":
+            if kind in ("built-in", "IDX", "CIFAR", "image") and self.task == "regression":
                 self.refuse("task", because=f"on {kind} data, which have classes")
+
+    def _read(self, kind: Format, paths: list[Path]) -> Dataset:
         match kind:
             case "CSV":
                 from netfl.data.csv_files import read_csv
@@ -183,8 +191,10 @@ class Data(Settings):
 
     def prepared(self, dataset: Dataset, tabular: bool = False) -> Dataset:
         """Shaped and scaled."""
-        default: Scale = "raw" if not tabular else "max" if self.shape else "standard"
-        return scaled(shaped(dataset, self.shape) if self.shape else dataset, self.scale or default)
+        default: Scale = "none" if not tabular else "max" if self.shape else "standard"
+        return scaled(
+            shaped(dataset, self.shape) if self.shape else dataset, default if self.scale == "auto" else self.scale
+        )
 
     def split(self, dataset: Dataset, devices: int, seed: int, validation: bool = False) -> Split:
         """With `validation`, a fifth of the training set plays the test set."""

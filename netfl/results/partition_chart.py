@@ -104,7 +104,8 @@ def _chart(counts: Ints, names: list[str], axis: str, groups: Ints | None, fleet
     shares = counts / np.maximum(sizes, 1)[:, None]
     note = "" if count == fleet else f", {count:,} of {fleet:,}"
     if count > MOST_TICKS:  # too many to tell apart, so like stands next to like
-        top = np.where(sizes, shares.argmax(1), labels)
+        ties = Stream(0, "ties").generator().random(counts.shape)  # else low labels would seem commonest
+        top = np.where(sizes, (counts + ties).argmax(1), labels)
         order = np.lexsort((-shares.max(1), top, *(() if groups is None else (groups,))))
         note += f", sorted by {'group and ' * (groups is not None)}commonest {axis.lower()}"
     starts = np.unique(np.arange(MOST_COLUMNS) * count // MOST_COLUMNS)
@@ -134,7 +135,7 @@ def _chart(counts: Ints, names: list[str], axis: str, groups: Ints | None, fleet
     shown = columns(shares)
     image = axes.pcolorfast(edges, np.arange(labels + 1) - 0.5, shown, cmap="Blues", vmin=0, vmax=shown.max())
     figure.colorbar(
-        image, ax=axes, label="Share of a device's samples" if height > 2 else "Share", format=PercentFormatter(1)
+        image, ax=axes, label="Share of a device's samples" if height > 2 else "Share", format=PercentFormatter(1, 0)
     )
     ticks = range(0, labels, -(-labels // MOST_TICKS))
     axes.set_yticks(ticks, [names[label][:24] for label in ticks])
