@@ -10,31 +10,34 @@ The units and the rounding are those of `paths`.
 
 from heapq import heapify, heappop, heappush
 from itertools import count
+from operator import itemgetter
 from typing import Any
 
 from netfl.engine.clock import Clock, Phase, Timer
 from netfl.network.paths import UNLIMITED, Convoy, Flow
 
 CROWD = 64  # bundles on a link
+_FIRST = itemgetter(0)
 
 
 class Pipe:
     """One direction of a link. A flow takes its rate times its *cost*, which is above 1 where air time is shared."""
 
-    __slots__ = ("bundles", "capacity", "cost", "level", "load", "queued")
+    __slots__ = ("capacity", "cost", "level", "load", "queued", "shares")
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.level, self.queued = capacity, UNLIMITED, False
-        self.cost = self.load = 0  # of all its flows
-        self.bundles: dict[Bundle, list[Any]] = {}  # each one's cost, and what has the least level elsewhere on its way
+        self.cost = self.load = 0  # of all its flows; the load is kept up only while the level is unlimited
+        self.shares: dict[Bundle, Share] = {}
 
     def fill(self) -> int:
         room, cost = self.capacity, self.cost
-        for allowed, own in sorted([(elsewhere.level, own) for own, elsewhere in self.bundles.values()]):
-            if allowed >= (even := room // cost):
-                return even
+        for allowed, own in sorted([(share.elsewhere.level, share.cost) for share in self.shares.values()], key=_FIRST):
+            if (allowed + 1) * cost > room:
+                return room // cost
             room -= allowed * own
             cost -= own
+        self.load = self.capacity - room
         return UNLIMITED
 
     def changed(self) -> None:
@@ -54,21 +57,27 @@ class Least:
         return min([pipe.level for pipe in self._pipes], default=UNLIMITED)
 
 
+class Share:
+    """A bundle as one of its pipes sees it."""
+
+    __slots__ = ("cost", "elsewhere")
+
+    def __init__(self, others: list[Pipe]) -> None:
+        self.cost, self.elsewhere = 0, others[0] if len(others) == 1 else Least(others)
+
+
 class Bundle(Convoy):
     """The flows that cross one set of pipes. It lives only while it has some."""
 
-    __slots__ = ("_costs", "_levels", "pipes", "rate", "shares")
+    __slots__ = ("_costs", "_levels", "pipes", "timed_for")
 
     def __init__(self, levels: "Levels", pipes: tuple[Pipe, ...]) -> None:
         super().__init__(levels.clock)
         self._levels, self.pipes = levels, pipes
         self._costs: dict[Flow, list[int]] = {}
-        self.rate = min([pipe.level for pipe in pipes])  # becomes its level once the instant is settled
-        self.shares: list[tuple[Pipe, list[Any]]] = []
+        self.level, self.timed_for = min([pipe.level for pipe in pipes]), 0  # up to this level, its timer is not late
         for pipe in pipes:
-            others = [other for other in pipes if other is not pipe]
-            pipe.bundles[self] = share = [0, others[0] if len(others) == 1 else Least(others)]
-            self.shares.append((pipe, share))
+            pipe.shares[self] = Share([other for other in pipes if other is not pipe])
 
     def join(self, flow: Flow, left: int, costs: list[int]) -> None:
         self.advance()
@@ -78,22 +87,37 @@ class Bundle(Convoy):
     def leave(self, flow: Any) -> None:
         self.advance()
         self._ends.remove(flow.by_end)
-        costs = self._costs.pop(flow)
+        self._count(self._costs.pop(flow), -1)
+
+    def _count(self, costs: list[int], sign: int) -> None:
+        for pipe, cost in zip(self.pipes, costs, strict=True):
+            cost *= sign
+            pipe.shares[self].cost += cost
+            pipe.cost += cost
+            pipe.load += cost * self.level
+            if not self._costs:
+                del pipe.shares[self]
+            pipe.changed()
         if not self._costs:
             self.set_level(0)
             del self._levels.bundles[self.pipes]
-            for pipe in self.pipes:
-                del pipe.bundles[self]
-        self._count(costs, -1)
-
-    def _count(self, costs: list[int], sign: int) -> None:
-        for (pipe, share), cost in zip(self.shares, costs, strict=True):
-            cost *= sign
-            share[0] += cost
-            pipe.cost += cost
-            pipe.load += cost * self.rate
-            pipe.changed()
         self._levels.changed(self)
+
+    def set_level(self, level: int) -> None:
+        self.timed_for = level
+        Convoy.set_level(self, level)
+
+    def shift(self, change: int, now: int) -> None:
+        """Change the level from now on, and leave the timer alone."""
+        self.level += change
+        self._served -= change * (now - self._since)
+
+    def retime(self) -> None:
+        """A level that has had to be timed before will mostly creep on, so the timer leaves it room to rise."""
+        level = self.level
+        self.advance()
+        self.set_level(level + level // 8 if self._timer else level)
+        self.level = level
 
     def least_remaining(self) -> int:
         return self.remaining(self._ends.entries[0][2])
@@ -106,7 +130,7 @@ class Levels:
         self.clock = clock
         self.bundles: dict[tuple[Pipe, ...], Bundle] = {}
         self._touched: dict[Pipe, None] = {}
-        self._moved: dict[Bundle, None] = {}  # their level or their next end may have changed
+        self._late: dict[Bundle, None] = {}  # their timers may be
         self._order = count()
 
     def join(self, flow: Flow, left: int, pipes: tuple[Pipe, ...], costs: list[int]) -> None:
@@ -116,12 +140,11 @@ class Levels:
 
     def changed(self, bundle: Bundle) -> None:
         pipe = bundle.pipes[0]
-        if len(bundle.pipes) == 1 and len(pipe.bundles) == (bundle in pipe.bundles):  # it affects no other bundle
-            pipe.level = bundle.rate = pipe.capacity // pipe.cost if pipe.cost else UNLIMITED
-            pipe.load = pipe.cost * bundle.rate
-            bundle.set_level(bundle.rate)
+        if len(bundle.pipes) == 1 and len(pipe.shares) == (bundle in pipe.shares):  # it affects no other bundle
+            pipe.level, pipe.load = pipe.capacity // pipe.cost if pipe.cost else UNLIMITED, 0
+            bundle.set_level(pipe.level)
             return
-        self._moved[bundle] = None
+        self._late[bundle] = None
         for pipe in bundle.pipes:
             self.touch(pipe)
 
@@ -129,50 +152,56 @@ class Levels:
         """Its flows or its capacity have changed."""
         if not self._touched:  # no time passes before the end of the instant, so once is enough
             Timer(self.clock, 0, Phase.SHARE, self._settle)
-        self._touched[pipe] = None
+        self._touched[pipe], pipe.queued = None, True
 
     def _settle(self, _: object) -> None:
         """A level depends only on lower ones, so pipes are refilled from the lowest up. That order is a guess from
         the old levels, and what it got wrong is put right in another sweep."""
-        moved, order, unsettled = self._moved, self._order, list(self._touched)
-        self._touched.clear()
-        for pipe in unsettled:
-            pipe.queued = True
+        unsettled, self._touched = list(self._touched), {}
         while unsettled:
-            queue = [(_expected(pipe), next(order), pipe) for pipe in unsettled]
+            queue = [(_expected(pipe), next(self._order), pipe) for pipe in unsettled]
             heapify(queue)
             unsettled = []
             while queue:
                 reached, _, pipe = heappop(queue)
-                old = pipe.level
-                if (old == UNLIMITED and pipe.load + pipe.cost <= pipe.capacity) or (level := pipe.fill()) == old:
-                    pipe.queued = False
-                    continue
-                pipe.level = level
-                for bundle, (_, elsewhere) in pipe.bundles.items():
-                    rate = elsewhere.level
-                    if rate > level:
-                        rate = level
-                    if not (change := rate - bundle.rate):
-                        continue
-                    bundle.rate, moved[bundle] = rate, None
-                    for other, share in bundle.shares:
-                        other.load += change * share[0]
-                        if not other.queued and (other.level < UNLIMITED or other.load + other.cost > other.capacity):
-                            other.queued = True
-                            if (expected := _expected(other)) < reached:
-                                unsettled.append(other)
-                            else:
-                                heappush(queue, (expected, next(order), other))
+                for other in self._refill(pipe):
+                    if (expected := _expected(other)) < reached:
+                        unsettled.append(other)
+                    else:
+                        heappush(queue, (expected, next(self._order), other))
                 pipe.queued = False
-        for bundle in moved:
-            bundle.advance()
-            bundle.set_level(bundle.rate)
-        moved.clear()
+        for bundle in self._late:
+            bundle.retime()
+        self._late.clear()
+
+    def _refill(self, pipe: Pipe) -> list[Pipe]:
+        """Returns the pipes that this unsettles."""
+        unsettled: list[Pipe] = []
+        if (pipe.level == UNLIMITED and pipe.load + pipe.cost <= pipe.capacity) or (level := pipe.fill()) == pipe.level:
+            return unsettled
+        pipe.level, now = level, self.clock.now
+        for bundle, share in pipe.shares.items():
+            if (rate := share.elsewhere.level) > level:
+                rate = level
+            if not (change := rate - bundle.level):
+                continue
+            bundle.shift(change, now)
+            if rate > bundle.timed_for:
+                self._late[bundle] = None
+            for other in bundle.pipes:
+                if other is not pipe:
+                    if other.level == UNLIMITED:
+                        other.load += change * other.shares[bundle].cost
+                        if other.load + other.cost <= other.capacity:
+                            continue
+                    if not other.queued:
+                        other.queued = True
+                        unsettled.append(other)
+        return unsettled
 
 
 def _expected(pipe: Pipe) -> int:
     """Roughly its next level. A crowded pipe that was not full comes last, when it mostly proves to have room."""
     if pipe.level < UNLIMITED:
         return pipe.level
-    return pipe.capacity // pipe.cost if 0 < len(pipe.bundles) < CROWD else UNLIMITED
+    return pipe.capacity // pipe.cost if 0 < len(pipe.shares) < CROWD else UNLIMITED

@@ -73,7 +73,7 @@ class TracedPipe(Pipe):
         # copy back, this fails, and a whole window follows.
         may_finish, self._may_finish = self._may_finish and amount != length * trace.amount(start, start + 1), True
         if may_finish:
-            needed = -(-min(bundle.least_remaining() for bundle in self.bundles) * self.cost // self._unit)
+            needed = -(-min(bundle.least_remaining() for bundle in self.shares) * self.cost // self._unit)
             if 0 < needed <= amount:
                 length, amount, self._may_finish = trace.time_for(start, needed) or 1, needed, False
         self.capacity = -(-amount // length) * self._unit
