@@ -5,10 +5,13 @@ import math
 import re
 
 import networkx as nx
+import numpy as np
 import pytest
 from pytest import approx
 
 from netfl import InputError
+from netfl.network.settings import DefaultLink
+from netfl.network.topology import Topology
 from netfl.network.traces import read_trace
 
 
@@ -29,6 +32,19 @@ def test_routes_take_the_least_latency_then_the_fewest_hops(timeline):
         return timeline(network={"server": "s", "links": links}, d={"at": "x"}).tasks.download_end_s[0]
 
     assert [one_way(41), one_way(40)] == approx([1.04, 8.04])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_routes_match_networkx(seed):
+    rng, graph = np.random.default_rng(seed), nx.gnp_random_graph(30, 0.1, seed)
+    for a, b in graph.edges:
+        graph[a][b].update(bandwidth="1 bit/s", latency=f"{(ms := rng.integers(3))} ms", cost=1000 * ms + 1)
+    down = list(graph.edges)[::7]
+    tree = Topology(graph, DefaultLink(), False, 0).tree(seed, set(map(frozenset, down)))
+    graph.remove_edges_from(down)
+    before, costs = nx.dijkstra_predecessor_and_distance(graph, seed, weight="cost")
+    assert tree.parent == {node: min(nodes) for node, nodes in before.items() if nodes}
+    assert sorted(sorted(tree.cost), key=tree.cost.get) == sorted(sorted(costs), key=costs.get)
 
 
 def test_a_backbone_link_is_shared_max_min_fairly(timeline):

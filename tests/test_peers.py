@@ -1,6 +1,8 @@
 """Copies between devices. Unless changed, a copy is 1 MB, which takes 1 s at 8 Mbit/s."""
 
 import gc
+import random
+from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,7 +20,8 @@ from netfl.devices.fleet import Fleet
 from netfl.engine.clock import Clock, Phase, Timer
 from netfl.engine.time import SECOND, ticks
 from netfl.network.layout import Layout
-from netfl.network.levels import Bundle, Pipe
+from netfl.network.levels import Bundle, Levels, Pipe
+from netfl.network.paths import Flow
 from netfl.network.routing import Network
 from netfl.network.settings import NetworkSettings
 from netfl.scenario.files import Files
@@ -266,3 +269,29 @@ def test_server_keys_are_refused_without_a_server(keys):
     Layout.refuse_server_keys(NetworkSettings())
     with pytest.raises(InputError, match=f"network.{next(iter(keys))}: has no effect when no run has a server"):
         Layout.refuse_server_keys(NetworkSettings.model_validate(keys))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_levels_stay_those_of_progressive_filling_when_flows_cost_more_or_less(seed):
+    """After every batch of starts and ends, in exact fractions. Few distinct values make many ties."""
+    rng, levels, flows = random.Random(seed), Levels(clock := Clock()), {}
+    pipes = [Pipe(rng.choice([1, 2, 3, 6]) * 10**15) for _ in range(rng.choice([3, 10, 20]))]
+    for _ in range(25):
+        for flow in rng.sample(list(flows), min(len(flows), rng.randrange(4))):
+            flow.path.leave(flow)
+            del flows[flow]
+        for flow in (Flow() for _ in range(rng.randrange(6))):
+            flows[flow] = {pipe: rng.choice([1, 1, 2, 3]) for pipe in rng.sample(pipes, rng.choice([1, 2, 2, 3]))}
+            levels.join(flow, 10**40, tuple(flows[flow]), list(flows[flow].values()))
+        clock.run(until=clock.now + 1)
+        room, rising = {pipe: Fraction(pipe.capacity) for pipe in pipes}, dict(flows)
+        while rising:
+            costs = sum(map(Counter, rising.values()), Counter())
+            full = min(costs, key=lambda pipe: room[pipe] / costs[pipe])
+            rate = room[full] / costs[full]
+            for flow in [flow for flow in rising if full in rising[flow]]:
+                assert flow.path.level == approx(rate, rel=1e-11)
+                for pipe, cost in rising.pop(flow).items():
+                    room[pipe] -= cost * rate
+        for pipe in pipes:
+            assert sum(flow.path.level * costs.get(pipe, 0) for flow, costs in flows.items()) <= pipe.capacity

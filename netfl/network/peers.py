@@ -1,7 +1,6 @@
 """Copies from device to device. All copies of a device share its uplink, or its downlink."""
 
 import math
-from array import array
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from netfl.network.traces import Trace
 from netfl.network.transfers import Shared, Transfer, Unshared, coded_rate
 
 FINE = 10**24  # the cost of a plain flow on a link with a channel, so that a code's is a whole number too
-KEPT_ROUTES, KEPT_TREE_NODES = 2**16, 2**25
+KEPT_ROUTES, KEPT_TREE_NODES = 2**16, 10**8
 
 
 class Stage(NamedTuple):
@@ -94,7 +93,7 @@ class Copy(Shared):
 
 class Peers:
     def __init__(self, clock: Clock, layout: Layout, fleet: Fleet, down: set[frozenset[int]]) -> None:
-        self._clock, self._layout, self._fleet, self._down = clock, layout, fleet, down
+        self._clock, self._layout, self._fleet = clock, layout, fleet
         self.levels, self.used = Levels(clock), False
         self._open: dict[Copy, None] = {}
         self._access: dict[tuple[int, bool], Stage | None] = {}  # by device, and whether up
@@ -102,7 +101,9 @@ class Peers:
         self._links: dict[tuple[int, int], Stage] = {}
         self._nowhere, self._anywhere = Pipe(0), Pipe(UNLIMITED // 2)
         self._way = lru_cache(KEPT_ROUTES)(self._find_way)
-        self._parents = lru_cache(KEPT_TREE_NODES // len(layout.topology.ids))(self._find_parents)
+        self._parents = lru_cache(KEPT_TREE_NODES // len(layout.topology.ids))(
+            lambda root: layout.topology.routes(root, down)[0]
+        )
 
     def send(self, sender: int, receiver: int, size: int, arrive: Action, message: Message | None) -> Transfer:
         self.used, node, latencies = True, self._layout.node, self._fleet.latency
@@ -145,17 +146,11 @@ class Peers:
         self._access[device, up] = stage
         return stage
 
-    def _find_parents(self, root: int) -> "array[int]":
-        parents = array("i", [-1]) * len(self._layout.topology.ids)
-        for node, parent in self._layout.topology.tree(root, self._down).parent.items():
-            parents[node] = parent
-        return parents
-
     def _find_way(self, start: int, goal: int) -> Way:
         """Both directions take the route that a server at the earlier node would."""
         topology, root, nodes = self._layout.topology, min(start, goal), [max(start, goal)]
         while nodes[-1] != root:
-            if (parent := self._parents(root)[nodes[-1]]) < 0:
+            if (parent := self._parents(root).item(nodes[-1])) == len(topology.ids):
                 return Way([], 0, {}, True, self._open)
             nodes.append(parent)
         hops, stages, channels = list(pairwise(nodes if goal == root else nodes[::-1])), [], {}

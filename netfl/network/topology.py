@@ -1,6 +1,8 @@
 """The physical graph of one run, with a bandwidth and a latency on every link."""
 
-from collections.abc import Container
+import math
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import networkx as nx
@@ -84,14 +86,35 @@ class Topology:
             )
         return found[0]
 
-    def tree(self, root: int, down: Container[frozenset[int]] = ()) -> Tree:
-        """Least latency; among equals the fewest hops, and then the earliest node."""
+    def tree(self, root: int, down: Iterable[frozenset[int]] = ()) -> Tree:
+        if not self.latency:
+            return Tree({}, {root: 0})
+        parents, latency, hops = (column.tolist() for column in self.routes(root, down))
+        reached = [node for node, count in enumerate(hops) if count < math.inf]
+        costs = {node: int(latency[node]) * MOST_NODES + int(hops[node]) for node in reached}
+        return Tree({node: parents[node] for node in reached if node != root}, costs)
 
-        def cost(a: int, b: int, link: dict[str, Any]) -> int | None:
-            return None if down and frozenset((a, b)) in down else link["latency"] * MOST_NODES + 1
+    def routes(self, root: int, down: Iterable[frozenset[int]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Least latency; among equals the fewest hops, and then the earliest node. For each node: its parent (the
+        number of nodes if it has none), its latency and its hops."""
+        from scipy.sparse.csgraph import dijkstra
 
-        before, costs = nx.dijkstra_predecessor_and_distance(self.graph, root, weight=cost)
-        return Tree({node: min(nodes) for node, nodes in before.items() if nodes}, costs)
+        costs, starts = self._matrix[0].copy(), self._matrix[1]
+        for a, b in down:
+            costs[a, b] = costs[b, a] = math.inf
+        latency, ends = dijkstra(costs, indices=root), costs.indices
+        fastest = (latency[starts] + costs.data == latency[ends]) & (latency[ends] < math.inf)
+        costs.data = np.where(fastest, 1, math.inf)
+        hops = dijkstra(costs, indices=root)
+        best, parents = fastest & (hops[starts] + 1 == hops[ends]), np.full(len(hops), len(hops))
+        np.minimum.at(parents, ends[best], starts[best])
+        return parents.astype(np.min_scalar_type(len(hops))), latency, hops
+
+    @cached_property
+    def _matrix(self) -> tuple[Any, np.ndarray]:
+        """The links' latencies, and the node at which each stored one starts."""
+        costs = nx.to_scipy_sparse_array(self.graph, dtype=float, weight="latency")
+        return costs, np.repeat(np.arange(len(self.ids)), np.diff(costs.indptr))
 
     def centre(self) -> int:
         """The node of the largest component with the least summed latency to the others, then the fewest hops."""
