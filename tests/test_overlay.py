@@ -118,6 +118,8 @@ PATH = [[1], [0, 2], [1], []]
         "(0, 1),\n(1, 2),\n(3, 3)\n",
         "from,to\nNew York,Paris\nParis,Bern\nOslo\n",
         "c b\nb a\nd\n",
+        "sep=,\n0,1\n1,2\n3,\n",
+        "0.000e+00 1.000e+00\n1.000e+00 2.000e+00\n1.000e+01 10\n",
     ],
 )
 def test_edge_lists_as_people_save_them(tmp_path, text):
@@ -140,6 +142,10 @@ def test_graph_files(tmp_path):
         ("0 1\n1 2\n", "has 3 nodes, but the fleet has 4; a device without links needs a node too"),
         ("0 1 2\n1 2 3\n", "line 1 has 3 values"),
         ("0,1,1,0\n1,0,1,0\n1,1,0,1\n0,0,1,0\n", "line 1 has 4 values"),
+        ("0\n1\n2\n3\n", "holds no links"),
+        ("0,1\n1,\n2,3\n", "line 2: the link of 1 has no other end"),
+        ("a,b\nB,c\n", "line 2: 'B' was spelt 'b' before"),
+        ("Peers\na,b\nc,d\n", "has 5 nodes, but the fleet has 4; is 'Peers', which has no links, meant to be one?"),
         ("0,1\n1,2\n2,#N/A\n", "line 3: '#N/A' is not a node"),
     ],
 )

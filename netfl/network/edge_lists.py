@@ -1,11 +1,12 @@
 """A graph as a plain list: two nodes on each line."""
 
 import re
+from decimal import Decimal
 from pathlib import Path
 
 import networkx as nx
 
-from netfl.errors import InputError
+from netfl.errors import InputError, blame
 from netfl.scenario.sheets import Row, Sheet, cell, is_number
 
 # The headings of the two columns, without case, spaces or underscores.
@@ -14,27 +15,44 @@ _HEADINGS = [
     for words in ("source|src|from|sender", "target|dst|dest|destination|to|receiver")
 ]
 _PAIR = re.compile(r"(node|device|peer|client|vertex|id)[1a],(node|device|peer|client|vertex|id)[2b]")
-_WHOLE = re.compile(r"(\d{1,18})([.,]0{1,2})?")
-_NO_VALUE = re.compile(r"#[\w/]+[!?]?|nan|n/a|null", re.IGNORECASE)
+_WHOLE = re.compile(
+    r"\d{1,18}([.,]0{1,2}|[.,]0{4,}|([.,]\d+)?[eE]\+?[01]?\d)?"
+)  # also as spreadsheets and NumPy write them
+_NO_VALUE = re.compile(r"#[\w/]+[!?]?|nan|inf|n/a|null", re.IGNORECASE)
 
 
 def read_edge_list(path: Path) -> nx.Graph:
     """Nodes come in the order in which they are first named."""
     rows = [(line, cells) for line, given in Sheet(path, spaces=True).rows if any(cells := _cells(given))]
-    graph = nx.Graph()
+    graph, halves = nx.Graph(), {}
+    spellings: dict[str, str] = {}
     for line, names in _headed(rows) or _bare(rows):
-        if broken := next(filter(_NO_VALUE.fullmatch, names), None):
-            raise InputError(f"line {line}: {broken!r} is not a node")
-        nodes = [str(int(whole[1])) if (whole := _WHOLE.fullmatch(name)) else name for name in names if name]
+        with blame(f"line {line}"):
+            nodes = [_node(name, spellings) for name in names if name]
         nx.add_path(graph, nodes)
-    if not graph:
+        if len(nodes) == 1 < len(names):
+            halves[nodes[0]] = line
+    if not graph.number_of_edges():
         raise InputError("holds no links: expected two nodes on each line")
+    for node, line in halves.items():
+        if graph[node]:  # otherwise the line is there to name a node without links
+            raise InputError(f"line {line}: the link of {node} has no other end")
     return graph
+
+
+def _node(name: str, spellings: dict[str, str]) -> str:
+    if _NO_VALUE.fullmatch(name):
+        raise InputError(f"{name!r} is not a node")
+    if _WHOLE.fullmatch(name) and (number := Decimal(name.replace(",", "."))) == int(number):
+        return str(int(number))
+    if (first := spellings.setdefault(name.casefold(), name)) != name:
+        raise InputError(f"{name!r} was spelt {first!r} before")
+    return name
 
 
 def _cells(cells: list[str]) -> list[str]:
     """Without comments, the attributes that networkx appends, and the marks that people put around or between nodes."""
-    if cells[0].startswith(("#", "%", "//")) and not _NO_VALUE.fullmatch(cells[0]):
+    if cells[0].startswith(("#", "%", "//", "```", "sep=")) and not _NO_VALUE.fullmatch(cells[0]):
         return []
     text = re.sub(r"(\{|\s#(\s|$)).*", "", "\t".join(cells), flags=re.DOTALL)
     if numbers := re.fullmatch(r"[\s(\[]*(\d+)(?:\s*(?:-+|<->|,)\s*|\s+)(\d+)[\s)\],;]*", text):
@@ -55,6 +73,7 @@ def _headed(rows: list[Row]) -> list[Row]:
 
 
 def _bare(rows: list[Row]) -> list[Row]:
+    in_columns = {line for line, cells in rows if len(cells) > 1}
     rows = [(line, list(filter(None, cells))) for line, cells in rows]
     numbered = [all(map(is_number, cells)) for _, cells in rows]
     if any(numbered) and all(numbered[(first := numbered.index(True)) :]):
@@ -70,4 +89,4 @@ def _bare(rows: list[Row]) -> list[Row]:
                 f"line {line} has {len(cells)} values, but a link has two nodes; "
                 "if there are more columns, head those two with source and target"
             )
-    return [(line, cells[:2]) for line, cells in rows]
+    return [(line, [*cells, ""][:2] if line in in_columns else cells) for line, cells in rows]

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Sequence
+import reprlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -108,9 +109,12 @@ class File(OverlayKind):
     """GraphML, GML or node-link JSON by its extension, or else a list with two nodes on each line."""
 
     def _build(self, devices: int, files: Files, seed: int) -> Overlay:
-        nodes, links = files.read(_read, self.path)
+        graph = files.read(_read, self.path)
         with blame(self.path):
-            return _fitted(nodes, links, devices)
+            if len(graph) > devices and (lone := list(nx.isolates(graph))):
+                problem = f"has {len(graph):,} nodes, but the fleet has {devices:,}"
+                raise InputError(f"{problem}; is {reprlib.repr(lone[0])}, which has no links, meant to be one?")
+            return _fitted(*_numbered(graph), devices)
 
 
 class FromPython(OverlayKind):
@@ -132,8 +136,8 @@ class FromPython(OverlayKind):
         return _fitted(self.nodes, self.pairs, devices)
 
 
-def _read(path: Path) -> tuple[int, Sequence[Link]]:
-    return _numbered(read_graph(path) if path.suffix.lower() in READERS else read_edge_list(path))
+def _read(path: Path) -> nx.Graph:
+    return read_graph(path) if path.suffix.lower() in READERS else read_edge_list(path)
 
 
 def _numbered(graph: nx.Graph) -> tuple[int, tuple[Link, ...]]:
