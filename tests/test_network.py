@@ -204,6 +204,16 @@ def test_a_traced_transfer_shares_a_link(timeline, trace):
     assert results.tasks.download_end_s.tolist() == approx([4.75, 11 / 6])
 
 
+@pytest.mark.parametrize("graph", [{}, {"links": [link("s", "a", 3), link("s", "b", 5)], "server": "s"}])
+def test_a_crowd_of_traces_ends_as_if_each_window_were_shared_anew(timeline, trace, monkeypatch, graph):
+    rates = np.random.default_rng(0).choice([0, 0.5, 1, 2, 4, 9], 50)
+    traced = trace("".join(f"{i / 4} {rate}\n" for i, rate in enumerate(rates)))
+    tables = {"d": {"count": 9, "uplink": traced, "downlink": traced}, "stop": {"rounds": 3}}
+    quick = timeline(network=graph | {"server_bandwidth": "7 Mbit/s"}, **tables).tasks
+    monkeypatch.setattr("netfl.network.paths.Path.recap", lambda *_: False)
+    assert quick.equals(timeline(network=graph | {"server_bandwidth": "7 Mbit/s"}, **tables).tasks)
+
+
 def test_a_cut_counts_what_the_trace_delivered(timeline, trace):
     results = timeline(d={"downlink": trace(STEPS, offset="0 s", scale=0.5)}, protocol={"deadline": "3.5 s"})
     assert results.summary.bytes_down[0] == 2.5e6 / 8

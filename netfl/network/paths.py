@@ -164,6 +164,18 @@ class Path(Convoy):
                 del link.paths[self]
         self._sharing.changed(self, -flow.cap)
 
+    def recap(self, flow: Flow, cap: int) -> bool:
+        """Give a levelled flow another cap, if that changes no rate."""
+        if cap <= self.level or self.air:
+            return False
+        for link in self.links:
+            link.demand += cap - flow.cap
+        if flow not in self._unranked:
+            self.levelled.remove(flow.by_cap)
+            self._unranked[flow] = None
+        flow.cap, self.least_unranked = cap, min(cap, self.least_unranked)
+        return True
+
     def rank(self) -> None:
         for flow in self._unranked:
             flow.by_cap = self.levelled.push(flow.cap, flow)

@@ -12,10 +12,9 @@ from netfl.network.channels import Leg, Message
 from netfl.network.layout import Layout
 from netfl.network.levels import Levels, Pipe
 from netfl.network.paths import AIR, UNLIMITED, exact_rate
-from netfl.network.traces import Trace
-from netfl.network.transfers import Shared, Transfer, Unshared, coded_rate
+from netfl.network.transfers import Playback, Shared, Transfer, Unshared, coded_rate
 
-FINE = 10**24  # the cost of a plain flow on a link with a channel, so that a code's is a whole number too
+FINE = 10**24  # the cost of a plain flow on a link that may have a channel, so that a coded one's is whole too
 KEPT_ROUTES, KEPT_TREE_NODES = 2**16, 10**8
 
 
@@ -45,11 +44,11 @@ class Way(NamedTuple):
 class TracedPipe(Pipe):
     """While it has flows, its capacity follows a trace, one window at a time."""
 
-    __slots__ = ("_levels", "_may_finish", "_offset", "_trace", "_unit", "_window")
+    __slots__ = ("_levels", "_may_finish", "_playback", "_window")
 
-    def __init__(self, levels: Levels, trace: Trace, offset: int, unit: int) -> None:
+    def __init__(self, levels: Levels, playback: Playback) -> None:
         super().__init__(0)
-        self._levels, self._trace, self._offset, self._unit = levels, trace, offset, unit
+        self._levels, self._playback = levels, playback
         self._window: Timer | None = None
         self._may_finish = True
 
@@ -65,17 +64,16 @@ class TracedPipe(Pipe):
         self._window = Timer(self._levels.clock, delay, Phase.SHARE - 1, self._renew)  # when all copies have joined
 
     def _renew(self, _: object) -> None:
-        trace, start = self._trace, self._levels.clock.now + self._offset
-        length = trace.window(start)
-        amount = trace.amount(start, start + length)
+        trace, start = self._playback, self._levels.clock.now
+        length, amount = trace.window(start)
         # End the window where the first copy would end, so that averaging does not move it. If another link holds that
         # copy back, this fails, and a whole window follows.
         may_finish, self._may_finish = self._may_finish and amount != length * trace.amount(start, start + 1), True
         if may_finish:
-            needed = -(-min(bundle.least_remaining() for bundle in self.shares) * self.cost // self._unit)
+            needed = -(-min(bundle.least_remaining() for bundle in self.shares) * self.cost // FINE)
             if 0 < needed <= amount:
                 length, amount, self._may_finish = trace.time_for(start, needed) or 1, needed, False
-        self.capacity = -(-amount // length) * self._unit
+        self.capacity = -(-amount // length) * FINE
         self._levels.touch(self)
         self._next_in(length)
 
@@ -140,7 +138,7 @@ class Peers:
         if cell := fleet.cell(device):  # its air time also keeps the device within its own rate
             stage = Stage(self._cells.setdefault((cell, up), Pipe(AIR)), radio=rate)
         elif playing := fleet.trace(device, up):
-            stage = Stage(TracedPipe(self.levels, *playing, FINE), FINE)
+            stage = Stage(TracedPipe(self.levels, Playback(*playing)), FINE)
         elif rate < math.inf:
             stage = Stage(Pipe(exact_rate(rate) * FINE), FINE)
         self._access[device, up] = stage

@@ -1,7 +1,7 @@
 """A message on its way: it drains, then arrives after its route's latency."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from netfl.engine.clock import Action, Clock, Phase, Timer
 from netfl.network.channels import Message
@@ -22,6 +22,11 @@ class Playback(NamedTuple):
 
     def amount(self, start: int, end: int) -> int:
         return self.trace.amount(start + self.offset, end + self.offset) * self.size // self.uses
+
+    def window(self, start: int) -> tuple[int, int]:
+        """For how long the rate may be taken as constant, and the amount in that time."""
+        length = self.trace.window(start + self.offset)
+        return length, self.amount(start, start + length)
 
     def time_for(self, start: int, amount: int) -> int:
         return self.trace.time_for(start + self.offset, -(-amount * self.uses // self.size))
@@ -109,13 +114,21 @@ class Shared(Flow):
             self.cap = 0
         else:
             start = self._clock.now
-            length = access.trace.window(start + access.offset)
-            amount = access.amount(start, start + length)
+            length, amount = access.window(start)
             if may_finish and amount >= left:  # so that it ends when it would on its own, unless held back
                 length, amount = access.time_for(start, left) or 1, left
             self.cap = -(-amount // length)
-            self._window = Timer(self._clock, length, Phase.DEPART, self.rejoin)
+            self._window = Timer(self._clock, length, Phase.DEPART, self._next_window)
         self.route.path.join(self, left)
+
+    def _next_window(self, _: object) -> None:
+        """In a crowd the level mostly stays below the trace, and the transfer can then keep its place."""
+        if self.by_end:
+            length, amount = cast(Playback, self._access).window(self._clock.now)
+            if self.route.path.recap(self, -(-amount // length)):
+                self._window = Timer(self._clock, length, Phase.DEPART, self._next_window)
+                return
+        self.rejoin()
 
     def alone(self, link: AirLink) -> int:
         if not link.ends:
@@ -128,7 +141,7 @@ class Shared(Flow):
         if self._window:
             self._window.cancel()
 
-    def rejoin(self, _: object = None) -> None:
+    def rejoin(self) -> None:
         """Go on with what is left, after a change of rate or route."""
         left, held_back = self.path.remaining(self), self.by_end is not None
         self._leave()
