@@ -72,4 +72,6 @@ def _shown(default: Any) -> str:
         return ""
     if default == math.inf:
         return "unlimited"
+    if isinstance(default, Settings) and not hasattr(default, "kind"):
+        return "`{}`"
     return f"`{json.dumps(getattr(default, 'kind', default))}`"
