@@ -6,14 +6,27 @@ from typing import TYPE_CHECKING, Any
 from netfl.errors import InputError
 
 if TYPE_CHECKING:
+    from netfl.algorithms.base import Algorithm
+    from netfl.devices.models import DeviceModel
+    from netfl.protocols.selection import Selection
     from netfl.results.files import Results, load_results
+    from netfl.scenario.units import Duration
     from netfl.study import simulate
 
-__all__ = ["InputError", "Results", "load_results", "simulate"]
+__all__ = ["Algorithm", "DeviceModel", "Duration", "InputError", "Results", "Selection", "load_results", "simulate"]
+_HOMES = {
+    "Algorithm": "algorithms.base",
+    "DeviceModel": "devices.models",
+    "Duration": "scenario.units",
+    "Results": "results.files",
+    "Selection": "protocols.selection",
+    "load_results": "results.files",
+    "simulate": "study",
+}
 
 
 def __getattr__(name: str) -> Any:
     # torch and pandas take seconds to import, which `netfl --help` must not pay.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'netfl' has no attribute {name!r}")
-    return getattr(import_module("netfl.study" if name == "simulate" else "netfl.results.files"), name)
+    return getattr(import_module(f"netfl.{_HOMES[name]}"), name)

@@ -7,18 +7,20 @@ from typing import Any
 import networkx as nx
 from torch import nn
 
-from netfl.data.dataset import Dataset, from_arrays
+from netfl.data.dataset import Dataset
+from netfl.data.given import KEPT_FROM_PYTHON, from_python
 from netfl.engine.random import Stream
 from netfl.errors import InputError, blame
+from netfl.scenario.code import users_errors
 from netfl.scenario.files import Files
 from netfl.scenario.schema import Scenario
-from netfl.training.net import Net, seeded
+from netfl.training.net import Net, State, seeded
 
 UserModel = nn.Module | Callable[[], nn.Module]
 # The keys of a table that still count when Python hands over the model, the data or the graph.
 KEPT = {
     "model": {"payload"},
-    "data": {"partition", "speed_correlation"},
+    "data": KEPT_FROM_PYTHON,
     "network": {"server_bandwidth", "default_link", "server", "failures", "channels"},
 }
 
@@ -30,7 +32,7 @@ class Inputs:
         if not isinstance(graph, nx.Graph | None):
             raise InputError("must be a networkx graph", "network")
         self.files, self.model, self.graph = files, model, graph
-        self.data = None if data is None else _dataset(data)
+        self.data = data
         self._replaced = [table for table, given in zip(KEPT, (model, data, graph), strict=True) if given is not None]
         self._made: set[nn.Parameter] = set()
         self._loaded: tuple[object, Dataset] | None = None
@@ -49,24 +51,38 @@ class Inputs:
         return tables
 
     def dataset(self, scenario: Scenario, seed: int) -> Dataset:
-        if self.data:
-            return self.data
-        source = scenario.data.source(scenario.size, seed)
+        settings, given = scenario.data, self.data is not None
+        source = settings.source(0, 0) if given else settings.source(scenario.size, seed)
         if not self._loaded or self._loaded[0] != source:
-            self._loaded = source, scenario.data.load(self.files, scenario.size, seed)
+            self._loaded = (
+                source,
+                from_python(self.data, settings) if given else settings.load(self.files, scenario.size, seed),
+            )
         return self._loaded[1]
 
     def net(self, scenario: Scenario, dataset: Dataset, seed: int) -> Net:
-        with blame("model"), seeded(Stream(seed, "model").bits()):
-            if self.model is None:
-                return Net(scenario.model.build(dataset.shape, dataset.classes), dataset)
-            module = self.model if isinstance(self.model, nn.Module) or not callable(self.model) else self.model()
+        return self._net(scenario, dataset, Stream(seed, "model").bits())
+
+    def own_start(self, scenario: Scenario, dataset: Dataset, seed: int, device: int) -> State:
+        """An initial model of the device's own."""
+        return self._net(scenario, dataset, Stream(seed, "model").bits(device)).initial
+
+    def _net(self, scenario: Scenario, dataset: Dataset, seed: int) -> Net:
+        outputs = dataset.outputs * (2 if scenario.algorithm.virtual else 1)
+        with blame("model"), seeded(seed):
+            module: Any = self.model
+            if module is None:
+                module = scenario.model.build(dataset.shape, outputs)
+            elif callable(module) and not isinstance(module, nn.Module):
+                with users_errors():
+                    module = module()
             if not isinstance(module, nn.Module):
                 raise InputError("must be a torch module, or a function that returns one")
             # A module that outlives this run, or shares layers with an earlier one, must not be trained in place.
             parameters = set(module.parameters())
-            reused, self._made = module is self.model or not parameters.isdisjoint(self._made), parameters
-            return Net(_copy(module) if reused else module, dataset)
+            reused = module is self.model or not parameters.isdisjoint(self._made)
+            self._made = parameters
+            return Net(_copy(module) if reused else module, dataset, outputs if scenario.algorithm.virtual else None)
 
 
 def _copy(module: nn.Module) -> nn.Module:
@@ -77,11 +93,3 @@ def _copy(module: nn.Module) -> nn.Module:
         return copy.deepcopy(module)
     except (RuntimeError, TypeError) as error:
         raise InputError(f"cannot be copied for each run ({str(error)[:80]}); {advice}") from None
-
-
-def _dataset(data: Any) -> Dataset:
-    with blame("data"):
-        if not isinstance(data, tuple | list) or len(data) != 2:
-            raise InputError("must be (x, y) or ((x, y), (test_x, test_y))")
-        split = all(isinstance(part, tuple) and len(part) == 2 for part in data)
-        return from_arrays(*data) if split else from_arrays((data[0], data[1]))

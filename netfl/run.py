@@ -1,64 +1,145 @@
 """One run: a scenario and a seed, with the clock and the arithmetic wired together."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import numpy as np
+import torch
 
+from netfl.algorithms.referee import Referee
 from netfl.channel.hop import Payload
-from netfl.devices.compute import Workload, seconds_for
+from netfl.checkpoint import Checkpoints, Store
+from netfl.data.stages import Stages
+from netfl.devices.compute import seconds_for
 from netfl.devices.fleet import Fleet
+from netfl.devices.workload import Workload
+from netfl.engine.goals import TAKEN
 from netfl.engine.learner import Learner
 from netfl.engine.random import Stream
-from netfl.errors import InputError
+from netfl.engine.tape import Tape
+from netfl.errors import InputError, under
 from netfl.inputs import Inputs
 from netfl.network.layout import Layout
+from netfl.protocols.nodes import Serverless
+from netfl.protocols.server import Served
 from netfl.protocols.world import World
 from netfl.results.record import Record, make_record
+from netfl.scenario.code import users_errors
 from netfl.scenario.schema import Scenario
 from netfl.training.learner import TorchLearner
+from netfl.training.losses import measure
+from netfl.training.net import seeded
+from netfl.training.setup import Setup
+from netfl.training.trainer import augmented
 from netfl.wiring import wire
 
 BYTES_PER_VALUE = 4
 
 
 class Run:
-    """Building a run raises whatever input errors it has; `execute` does the work."""
+    """Building a run raises whatever input errors it has; `execute` does the work.
 
-    def __init__(self, scenario: Scenario, seed: int, inputs: Inputs, timing_only: bool) -> None:
-        if timing_only and scenario.stop.accuracy:
-            raise InputError('needs training, so it cannot end a timing-only run; set it to "none"', "stop.accuracy")
-        self.scenario, self.seed, self.timing_only = scenario, seed, timing_only
-        self.fleet = Fleet(scenario.devices, seed, inputs.files)
-        self.layout = Layout(scenario.network, inputs.graph, scenario.protocol.sites, self.fleet, inputs.files)
-        scenario.protocol.check_regions(np.bincount(self.layout.hub)[1:].tolist())
-        dataset = inputs.dataset(scenario, seed)
-        self.split = scenario.data.split(dataset, scenario.size, seed)
-        self.net = inputs.net(scenario, dataset, seed)
+    With `validation`, it is scored on a part of the training data, and never sees the test set.
+    """
+
+    def __init__(
+        self, scenario: Scenario, seed: int, inputs: Inputs, timing_only: bool, validation: bool = False
+    ) -> None:
+        self.scenario, self.seed, self.timing_only, s = scenario, seed, timing_only, scenario
+        if timing_only:
+            _refuse_learned(s)
+        self.fleet = Fleet(s.devices, seed, inputs.files)
+        self.layout = Layout(s.network, inputs.graph, s.protocol.sites, self.fleet, inputs.files, s.serverless)
+        s.protocol.check_regions(np.bincount(self.layout.hub)[1:].tolist())
+        self.split = s.data.split(inputs.dataset(s, seed), s.size, seed, validation)
+        self.net = inputs.net(s, self.split.dataset, seed)
         flop = 0 if np.isnan(self.fleet.flops).all() else self.net.flop_per_sample()
-        if correlation := scenario.data.speed_correlation:
-            batch = float(scenario.training.batches(self.split.samples)[0].mean())
+        if correlation := s.data.speed_correlation:
+            batch = float(s.training.batches(self.split.samples)[0].mean())
             correlation.apply(self.split, seconds_for(self.fleet, batch, flop), Stream(seed, "correlation").generator())
-        self.workload = Workload(
-            self.split.samples,
-            *scenario.training.batches(self.split.samples),
-            flop,
-            round(scenario.model.payload or BYTES_PER_VALUE * sum(map(len, self.net.initial))),
-        )
-        size, (values, buffers) = self.workload.message_bytes, map(len, self.net.initial)
-        if scenario.model.payload:
+        self._set_up(inputs)
+        values, buffers = len(self.net.initial.parameters), len(self.net.initial.buffers)
+        size = round(s.model.payload or BYTES_PER_VALUE * (values + buffers))
+        if s.model.payload:
             values, buffers = -(-size // BYTES_PER_VALUE), 0
         payload = Payload(values, len(self.net.sizes), 8 * BYTES_PER_VALUE * buffers)
-        self.channels, self.schedules = wire(scenario, self.fleet, self.layout, payload, size)
+        self.channels, self.schedules = wire(s, self.fleet, self.layout, payload, size)
+        self.workloads = [self._workload(stage, flop, size) for stage in range(len(self.setup.stages.starts))]
+        if isinstance(s.protocol, Serverless):
+            self.overlay = s.protocol.graph.build(s.size, inputs.files, seed)
+            s.protocol.check_run(self.overlay, s.size, self.split.groups)
+            if s.protocol.start == "independent" and self.setup.fresh(0).parameters.equal(self.net.initial.parameters):
+                raise InputError("needs a function that builds the model anew, with random weights", "protocol.start")
 
-    def execute(self, progress: Callable[[float], None] = lambda _: None) -> Record:
+    def _set_up(self, inputs: Inputs) -> None:
+        s, dataset = self.scenario, self.split.dataset
+        with under("training.loss"):
+            loss = measure(s.training.loss or "cross-entropy", dataset, dataset.outputs, differentiable=True)
+        with under("evaluation.metric"):
+            metric = s.evaluation.metric or "accuracy"
+            self._metric = loss if metric == "loss" else measure(metric, dataset, dataset.outputs)
+        if s.training.augment:
+            with under("training.augment"), users_errors(), seeded(0):
+                augmented(s.training.augment.value, torch.tensor(dataset.train.x[:2]).view(-1, *dataset.shape))
+        stages, fresh = Stages(s.stream, self.split, self.seed), partial(inputs.own_start, s, dataset, self.seed)
+        if s.stream:
+            for schedules in self.fleet.schedules:
+                schedules.append(stages.schedule())
+        reports = s.protocol.listens or s.algorithm.python is not None
+        self.setup = Setup(self.net, self.split, stages, s.training, loss, self.seed, fresh, reports)
+        with under("algorithm"):
+            s.algorithm.check(self.setup)
+
+    def _workload(self, stage: int, flop: float, size: int) -> Workload:
         s = self.scenario
-        learner = Learner()
+        samples = s.algorithm.samples(self.setup, stage)
+        return Workload(samples, *s.training.batches(samples), flop, size, s.algorithm.total_cost(self.setup, stage))
+
+    def execute(
+        self,
+        progress: Callable[[float], None] = lambda _: None,
+        on_evaluation: Callable[[dict[str, float]], None] | None = None,
+        store: Store | None = None,
+    ) -> Record:
+        """Raises `checkpoint.Unusable` if the store holds a checkpoint that it cannot go on from."""
+        s, stop, learner = self.scenario, self.scenario.stop, None
+        checkpoints = Checkpoints(store, s.checkpoint) if store and not self.timing_only else None
         if not self.timing_only:
-            per_client = s.evaluation.on == "clients"
-            learner = TorchLearner(
-                self.net, self.split, self.workload.batch, s.training, s.algorithm, per_client, self.seed
-            )
-        world = World(self.fleet, self.workload, self.layout, self.channels, learner, s.stop, s.evaluation, progress)
-        world.clock.process(s.protocol.run(world, s.algorithm))
-        world.run()
-        return make_record(s, world, self.schedules)
+            tape = checkpoints.tape if checkpoints else Tape()
+            learner = TorchLearner(self.setup, self.workloads, s.algorithm, s.evaluation, self._metric, tape)
+        referee = Referee(s.algorithm, self.setup, learner, self.fleet, TAKEN | {s.evaluation.column})
+
+        def evaluated(done: float, row: dict[str, float]) -> None:
+            progress(done)
+            if on_evaluation and not (checkpoints and checkpoints.tape.replaying):
+                on_evaluation(dict(row))
+
+        world = World(
+            *(self.fleet, self.workloads, self.setup.stages.starts, self.layout, self.channels),
+            *(learner or Learner(), referee, self.split.groups),
+            stop.model_copy(update={"rounds": stop.rounds or s.algorithm.most_rounds}),
+            s.evaluation,
+            evaluated,
+        )
+        notes = []
+        memories: list[dict[Any, Any]] = [referee.memory, referee.logged, learner.carrier.reports] if learner else []
+        with checkpoints.watching(world, memories) if checkpoints else nullcontext():
+            if isinstance(s.protocol, Serverless):
+                s.protocol.launch(world, self.overlay)
+                if (parts := self.overlay.components) > 1:
+                    notes.append(f"protocol.graph has {parts:,} parts, which never hear of each other")
+            elif isinstance(s.protocol, Served):
+                world.clock.process(s.protocol.run(world))
+            world.run()
+        return make_record(s, world, self.setup, self.schedules, notes)
+
+
+def _refuse_learned(s: Scenario) -> None:
+    for key, given in {"stop.accuracy": s.stop.accuracy, "stop.at_target": s.stop.at_target}.items():
+        if given:
+            raise InputError('needs training, so it cannot end a timing-only run; set it to "none"', key)
+    if key := s.protocol.learned:
+        name = s.protocol.selection.kind if isinstance(s.protocol, Served) else s.protocol.kind
+        raise InputError(f"{name} chooses by learned numbers, so the run cannot be timing-only", f"protocol.{key}")

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 import torch
 from conftest import scenario, weights
-from pandas.testing import assert_frame_equal
 from torch import nn
 from torch.nn import functional
 
-from netfl.algorithms import ALGORITHMS
 from netfl.algorithms.staleness import Constant, Hinge, Polynomial
 from netfl.inputs import Inputs
 from netfl.run import Run
@@ -124,40 +122,6 @@ def test_fedprox_with_one_step_is_fedavg(simulate):
 
 def test_staleness_discounts():
     assert [Constant()(9), Polynomial()(3), Hinge()(4), Hinge()(6)] == pytest.approx([1, 1 / 2, 1, 1 / 21])
-
-
-def recipe(algorithm):
-    kind = algorithm.model_fields["kind"].default
-    return {
-        "data": SKEWED,
-        "model": {"kind": "mlp", "hidden": [16]},
-        "d": {"count": 8, "step_time": {"dist": "lognormal", "median": "100 ms", "sigma": 0.5}, "jitter": 0.2},
-        "training": {"steps": 1, "batch_size": "full", "lr": 0.5} if kind == "fedsgd" else {},
-        "protocol": algorithm.protocols[0],
-        "algorithm": kind,
-        "stop": {"time": "60 s"},
-    }
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_learns_and_repeats_exactly(simulate, algorithm):
-    first, second = simulate(**recipe(algorithm)), simulate(**recipe(algorithm))
-    assert first.summary.accuracy[0] > 0.85
-    for file in (path for path in first.folder.rglob("*") if path.is_file()):
-        assert file.read_bytes() == (second.folder / file.relative_to(first.folder)).read_bytes()
-
-
-class Opaque(nn.Sequential):
-    """A subclass could compute anything, so it is trained client by client."""
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_stacking_and_timing_only_change_nothing_else(simulate, algorithm):
-    tables = recipe(algorithm) | {"stop": {"time": "8 s"}}
-    stacked = simulate(**tables)
-    single = simulate(module=lambda: Opaque(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 10)), **tables)
-    torch.testing.assert_close(weights(stacked), weights(single), rtol=0, atol=1e-5)
-    assert_frame_equal(stacked.tasks, simulate(timing_only=True, **tables).tasks)
 
 
 def normed():

@@ -25,7 +25,7 @@ class Adder:
 
     def run(self, jobs, inputs):
         self.batches.append(list(jobs))
-        return [job + value for job, value in zip(jobs, inputs, strict=True)]
+        return [job + value for job, (value,) in zip(jobs, inputs, strict=True)]
 
 
 def test_only_needed_orders_run_and_in_batches():

@@ -11,9 +11,11 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from netfl.data.dataset import Samples, from_arrays
 from netfl.training.batches import Job, shuffled
+from netfl.training.losses import MEASURES
 from netfl.training.models import Cnn, LeNet, Linear, Mlp
 from netfl.training.net import Net, State, seeded
 from netfl.training.settings import CosineDecay, ExponentialDecay, InverseDecay, StepDecay, Training
+from netfl.training.stacks import why_unstackable
 from netfl.training.trainer import Trainer
 
 SHAPE, CLASSES = (1, 16, 18), 4
@@ -68,6 +70,12 @@ RULES = {
 }
 
 
+def opaque(module):
+    """A hook could do anything, so the module is trained client by client."""
+    module.register_forward_hook(lambda *_: None)
+    return module
+
+
 def plain_loop(module, x, y, job, training, mu):
     parameters = [p for p in module.parameters() if p.requires_grad]
     anchor = parameters_to_vector(parameters).detach().clone()
@@ -103,23 +111,23 @@ def compare(build, rule, dtype, batches=(5, 5, 3, 5), lrs=(0.02,) * 4):
         size = len(net.initial.parameters)
         starts = [State(net.initial.parameters.to(dtype) + 0.01 * torch.randn(size), net.initial.buffers) for _ in lrs]
     reference = copy.deepcopy(net.module)
-    trainer = Trainer(net, Samples(x.numpy(), dataset.train.y), training, mu)
+    trainer = Trainer(net, Samples(x.numpy(), dataset.train.y), training, MEASURES[training.loss or "cross-entropy"])
     parts = np.split(np.arange(len(y)), [12, 22, 25])
-    jobs = [Job(*job, seed) for seed, job in enumerate(zip(parts, batches, (4, 7, 1, 5), lrs, strict=True))]
-    for job, start, update in zip(jobs, starts, trainer.run(jobs, starts), strict=True):
+    jobs = [Job(*job, seed, mu) for seed, job in enumerate(zip(parts, batches, (4, 7, 1, 5), lrs, strict=True))]
+    for job, start, update in zip(jobs, starts, trainer.run(jobs, [[start] for start in starts]), strict=True):
         module = copy.deepcopy(reference)
         vector_to_parameters(start.parameters.clone(), [p for p in module.parameters() if p.requires_grad])
         wanted = plain_loop(module, x.view(-1, *net.shape), y, job, training, mu)
         assert wanted.abs().max() > 1e-4
         torch.testing.assert_close(update.parameters, wanted, rtol=0, atol=TOLERANCE[dtype])
         assert update.buffers.tolist() == pytest.approx([v for b in module.buffers() for v in b.flatten().tolist()])
-    return trainer
+    return why_unstackable(net)
 
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("model", STACKED)
 def test_stacked_equals_a_plain_loop(model, rule):
-    assert compare(STACKED[model], rule, torch.float64).unstackable is None
+    assert compare(STACKED[model], rule, torch.float64) is None
 
 
 @pytest.mark.parametrize("model", STACKED)
@@ -130,7 +138,8 @@ def test_stacked_equals_a_plain_loop_in_32_bits(model):
 @pytest.mark.parametrize("rule", ["sgd", "proximal", "everything", "adam"])
 @pytest.mark.parametrize("model", SINGLE)
 def test_client_by_client_equals_a_plain_loop(model, rule):
-    assert compare(SINGLE[model], rule, torch.float64).unstackable
+    assert compare(lambda: opaque(SINGLE[model]()), rule, torch.float64)
+    compare(SINGLE[model], rule, torch.float64)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -1,8 +1,27 @@
 """One paper, one file. An algorithm states only how it differs from `base.Algorithm`."""
 
+from netfl.algorithms.ditto import Ditto
 from netfl.algorithms.fedasync import FedAsync
-from netfl.algorithms.fedavg import FedAvg, FedSgd
+from netfl.algorithms.fedavg import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedDecorr, FedSgd, FedYogi, Vhl
+from netfl.algorithms.fedbn import FedBn
 from netfl.algorithms.fedbuff import FedBuff
+from netfl.algorithms.feddyn import FedDc, FedDyn
+from netfl.algorithms.fedic import FedIc
+from netfl.algorithms.fednova import FedNova
 from netfl.algorithms.fedprox import FedProx
+from netfl.algorithms.fedsim import FedSim
+from netfl.algorithms.finetune import FineTune, LocalOnly
+from netfl.algorithms.glfc import Glfc
+from netfl.algorithms.moon import Moon
+from netfl.algorithms.perfedavg import PerFedAvg
+from netfl.algorithms.pfedme import PFedMe
+from netfl.algorithms.pfnm import Pfnm
+from netfl.algorithms.qffl import QFedAvg, QFedSgd
+from netfl.algorithms.scaffold import Scaffold
 
-ALGORITHMS = (FedAvg, FedSgd, FedProx, FedAsync, FedBuff)
+ALGORITHMS = (
+    *(FedAvg, FedSgd, FedProx, FedAsync, FedBuff),
+    *(FedNova, Scaffold, FedDyn, FedDc, Moon, FedDecorr, FedAvgM, FedAdagrad, FedAdam, FedYogi),
+    *(QFedAvg, QFedSgd, FedBn, PFedMe, Ditto, PerFedAvg, FineTune, LocalOnly),
+    *(FedSim, Pfnm, FedIc, Vhl, Glfc),
+)

@@ -1,83 +1,224 @@
 """An algorithm is a recipe: the client's rule, the weighting of updates, and the server's step."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
-import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
-from netfl.engine.learner import Update
+from netfl.algorithms.decorrelation import correlation
+from netfl.algorithms.views import Server, Update
+from netfl.algorithms.virtual import Virtual
+from netfl.data.dataset import Ints
+from netfl.engine.learner import Cost, Work
 from netfl.engine.orders import Order
-from netfl.scenario.settings import Settings
+from netfl.errors import InputError
+from netfl.scenario.settings import Extensible
+from netfl.training.batches import Delta
+from netfl.training.client import Client
+from netfl.training.local import Batch, Local
 from netfl.training.net import State
 from netfl.training.settings import Training
+from netfl.training.setup import Setup
+from netfl.training.vectors import weighted_sum
 
 Mu = Annotated[float, Field(ge=0, le=1e6)]
-ServerStep = Annotated[float, Field(gt=0, le=1e35)]
+SYNC = ("sync",)
+ROUNDS = ("sync", "hierarchical")
+SERVER_METHODS = ("send", "uploads", "accept", "wait", "combine")
+SERVERLESS = ("dpsgd", "gossip", "pens")
 
 
-class Algorithm(Settings):
-    protocols: ClassVar[tuple[str, ...]]
+class Algorithm(Extensible):
+    """On its own, this is FedAvg. A subclass overrides what differs, and its fields are its keys."""
 
-    kind: str
+    protocols: ClassVar[tuple[str, ...]] = ("sync", "async")
+    keeps: ClassVar[str] = ""  # its state, for the manual
+    plain_updates: ClassVar[bool] = True  # an update is a difference and nothing more, so a guess can stand in
+    most_rounds: ClassVar[int | None] = None
+
     mu: Mu = 0.0
     """Clients add mu / 2 |y - x|^2 to their loss, where x is the model that they received."""
+    decorrelation: Mu | None = None
+    """Clients add this times FedDecorr's term to their loss."""
+    virtual: Virtual | None = None
+    """Clients also train on VHL's virtual data."""
+
+    @classmethod
+    def overrides(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Algorithm, method)
+
+    # What it needs, and what it costs.
 
     def local_training(self, training: Training) -> Training:
+        """The scenario's `[training]`, with this algorithm's defaults, or an error."""
         return training
+
+    def check_protocol(self, kind: str) -> None:
+        """Refuse keys that make no sense under one of its protocols."""
+        for method in ("wait",) if kind in SYNC else () if kind == "async" else SERVER_METHODS:
+            if self.python and self.overrides(method):
+                raise InputError(f"{self.kind} has a {method} method, which the {kind} protocol never calls", "python")
+        if self.virtual and kind in SERVERLESS:
+            raise InputError("needs a server to hand out the virtual data", "virtual")
+
+    @property
+    def needs_server_data(self) -> bool:
+        return False
+
+    @property
+    def needs_features(self) -> bool:
+        return bool(self.decorrelation or self.virtual)
+
+    def check(self, setup: Setup) -> None:
+        """Refuse a model or data that it cannot work with."""
+        if self.needs_features and not setup.net.feature_size:
+            raise InputError("needs a model that ends in a dense layer, whose input it takes as features")
+
+    def samples(self, setup: Setup, stage: int) -> Ints:
+        """How many each device trains on."""
+        return setup.stages.samples(stage)
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost()
+
+    def total_cost(self, setup: Setup, stage: int) -> Cost:
+        """With that of the parts that its keys add."""
+        cost = self.cost(setup, stage)
+        return cost._replace(step=cost.step + 1, first_bytes=self.virtual.size(setup)) if self.virtual else cost
+
+    def server_samples(self, updates: int, setup: Setup) -> float:
+        """The server's work on so many updates, in training samples."""
+        return 0
+
+    # The client's task. These order arithmetic.
+
+    def train(self, client: Client) -> Order[Delta]:
+        return client.descend()
+
+    def work(self, client: Client) -> Order[Delta]:
+        """`train`, with whatever its keys add."""
+        return self.train(client)
+
+    @property
+    def personalised(self) -> bool:
+        return self.overrides("personal")
+
+    def personal(self, client: Client) -> Order[State]:
+        """The model that a device is scored with, given the server's as `client.received`."""
+        return client.received
+
+    # The client's step, for a whole stack of clients at once.
+
+    @property
+    def draws(self) -> int:
+        return 1
+
+    def local_step(self, local: Local, batch: Batch, *more: Batch) -> None:
+        local.descend(self.losses(local, batch), batch)
+
+    def losses(self, local: Local, batch: Batch) -> Tensor:
+        """`[clients, batch]`. A term of the whole batch is added to each of its samples."""
+        losses = self.virtual.losses(local, batch) if self.virtual else local.losses(batch)
+        return losses + self.decorrelation * correlation(local.features, batch.mask) if self.decorrelation else losses
+
+    # The server, in the order in which a task meets it.
+
+    @property
+    def surveys(self) -> bool:
+        """Each round starts with every online device reporting its loss."""
+        return False
+
+    def surveyed(self, losses: Mapping[int, float], server: Server) -> dict[str, float]:
+        """The numbers that clients are then `told`. `mu` replaces the key."""
+        return {}
+
+    def send(self, model: State, server: Server) -> State:
+        """The model with any `extra` vectors that go down with it."""
+        return model
+
+    def steps(self, device: int, planned: int, server: Server) -> int:
+        """How many steps a new task takes."""
+        return planned
+
+    def uploads(self, update: Update, server: Server) -> bool:
+        """At the end of a device's compute. False makes the task `withheld`."""
+        return True
+
+    def accept(self, update: Update, server: Server) -> bool:
+        """At an update's arrival. False makes it `rejected`."""
+        return True
 
     @property
     def updates_per_step(self) -> int:
+        """Without rounds: how many arrivals change the model."""
         return 1
 
-    def weigh(self, updates: Sequence[Update]) -> list[float]:
-        raise NotImplementedError
+    def wait(self, updates: Sequence[Update], server: Server) -> float:
+        """Under `async`, after each accepted arrival: seconds until the buffered updates are applied."""
+        return math.inf if len(updates) < self.updates_per_step else 0
 
-    def aggregate(self, model: Order[State], updates: Sequence[Update], weights: Sequence[float]) -> Order[State]:
-        raise NotImplementedError
+    def weigh(self, updates: Sequence[Update], server: Server) -> Sequence[float]:
+        return shares([update.samples for update in updates])
+
+    def combine(self, updates: Sequence[Update], server: Server) -> Tensor:
+        """One difference from many. Unless this is overridden, they are summed as they are made, and never all held."""
+        return sum(
+            (update.weight * update.difference for update in updates[1:]), updates[0].weight * updates[0].difference
+        )
+
+    def step(self, total: Tensor, server: Server) -> Tensor:
+        """The new model."""
+        return server.model + total
+
+    def aggregate(
+        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+    ) -> Order[State]:
+        """Order `combine` and `step`. Buffers take the weighted mean."""
+        total = weighted_sum(model, [task.result for task in tasks], [update.weight for update in updates])
+        if not self.overrides("combine"):
+            return Order(partial(self._stepped, None, server), model, total)
+        seen = [handle for task in tasks for handle in (task.base, task.result)]
+        return Order(partial(self._stepped, updates, server), model, total, *seen)
+
+    def _stepped(self, updates: Sequence[Update] | None, server: Server, model: State, total: State, *_: Any) -> State:
+        server.extra = total.extra
+        summed = _like(model, "combine", self.combine(updates, server)) if updates else total.parameters
+        return State(_like(model, "step", self.step(summed, server)), total.buffers)
+
+    # Evaluation.
+
+    def module(self, model: State) -> nn.Module | None:
+        """For a server's model that does not fit the scenario's module: one that takes flat samples."""
+        return None
+
+    def measure(
+        self, model: Order[State], client: Callable[[Order[State], int, int], Client], setup: Setup
+    ) -> Order[dict[str, float]] | None:
+        """Further columns for each evaluation."""
+        return None
 
 
-class Averaging(Algorithm):
-    """The server steps along the weighted sum of the updates' differences."""
-
-    weights: Literal["samples", "equal"] = "samples"
-    """What an update counts for. A device that did partial work keeps its weight."""
-    server_lr: ServerStep | None = None
-    """The server's step size. Default: 1."""
-
-    def weigh(self, updates: Sequence[Update]) -> list[float]:
-        sizes = [update.samples if self.weights == "samples" else 1 for update in updates]
-        total = sum(sizes)
-        return [size / total for size in sizes]
-
-    def aggregate(self, model: Order[State], updates: Sequence[Update], weights: Sequence[float]) -> Order[State]:
-        return Order(self.step, model, weighted_sum(model, [update.result for update in updates], weights))
-
-    def step(self, model: State, total: State) -> State:
-        lr = self.server_lr or 1 / self.updates_per_step
-        return State(model.parameters.add(total.parameters, alpha=lr), total.buffers)
+def _like(model: State, method: str, vector: Any) -> Tensor:
+    if not isinstance(vector, Tensor) or vector.shape != model.parameters.shape:
+        got = f"the shape {tuple(vector.shape)}" if isinstance(vector, Tensor) else type(vector).__name__
+        raise InputError(f"{method} must return a tensor of {len(model.parameters):,} values, not {got}", "algorithm")
+    return vector.detach().to(model.parameters)
 
 
-def weighted_sum(like: Order[State], terms: Sequence[Order[State]], weights: Sequence[float]) -> Order[State]:
-    """A chain of orders, so that each term is freed as soon as it is added."""
-    total: Order[State] = Order(_zero, like)
-    for term, weight, seen in zip(terms, weights, accumulate(weights), strict=True):
-        total = Order(partial(_add, weight, weight / seen), total, term)
-    return total
+def shares(sizes: Sequence[float]) -> list[float]:
+    total = sum(sizes)
+    return [size / total for size in sizes]
 
 
-def _zero(model: State) -> State:
-    return State(torch.zeros_like(model.parameters), model.buffers)
-
-
-def _add(weight: float, share: float, total: State, update: State) -> State:
-    """Buffers take the weighted mean whatever the weights sum to: a step past it could make a variance negative."""
-    return State(total.parameters.add_(update.parameters, alpha=weight), mix(total.buffers, update.buffers, share))
-
-
-def mix(old: Tensor, new: Tensor, share: float) -> Tensor:
-    """A convex combination that leaves constant buffers as they are, even infinite masks."""
-    return old if old is new else torch.where(old == new, old, old.lerp(new, share))
+def refuse_optimizer(algorithm: Algorithm, training: Training, because: str) -> None:
+    """For a rule that is stated for plain SGD only."""
+    for key, given in {
+        "training.momentum": training.momentum,
+        "training.optimizer": training.optimizer != "sgd",
+        "algorithm.mu": algorithm.mu,
+    }.items():
+        if given:
+            raise InputError(f"does not apply to {algorithm.kind}, {because}", key)

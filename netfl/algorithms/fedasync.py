@@ -6,11 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from netfl.algorithms.base import Algorithm, Mu, mix
+from netfl.algorithms.base import Algorithm, Mu
 from netfl.algorithms.staleness import Polynomial, Staleness
-from netfl.engine.learner import Update
+from netfl.algorithms.views import Server, Update
+from netfl.engine.learner import Work
 from netfl.engine.orders import Order
+from netfl.training.batches import Delta
 from netfl.training.net import State
+from netfl.training.vectors import mix
 
 
 class FedAsync(Algorithm):
@@ -26,14 +29,16 @@ class FedAsync(Algorithm):
     staleness: Staleness = Polynomial()
     """The discount s."""
 
-    def weigh(self, updates: Sequence[Update]) -> list[float]:
+    def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
         return [self.alpha * self.staleness(update.staleness) for update in updates]
 
-    def aggregate(self, model: Order[State], updates: Sequence[Update], weights: Sequence[float]) -> Order[State]:
-        (update,), (weight,) = updates, weights
-        return Order(partial(_mix_in, weight), model, update.base, update.result)
+    def aggregate(
+        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+    ) -> Order[State]:
+        (task,), (update,) = tasks, updates
+        return Order(partial(_mix_in, update.weight), model, task.base, task.result)
 
 
-def _mix_in(weight: float, model: State, base: State, update: State) -> State:
+def _mix_in(weight: float, model: State, base: State, update: Delta) -> State:
     parameters = model.parameters.lerp(base.parameters, weight).add_(update.parameters, alpha=weight)
     return State(parameters, mix(model.buffers, update.buffers, weight))

@@ -1,8 +1,12 @@
-"""McMahan, Moore, Ramage, Hampson and Aguera y Arcas, AISTATS 2017."""
+"""McMahan, Moore, Ramage, Hampson and Aguera y Arcas, AISTATS 2017, and the recipes that only change its keys."""
 
-from typing import Literal
+from typing import Literal, cast
 
-from netfl.algorithms.base import Averaging
+from pydantic import Field
+
+from netfl.algorithms.averaging import Averaging, Decay, ServerOptimizer
+from netfl.algorithms.base import ROUNDS, SERVERLESS, SYNC, Algorithm, Mu, refuse_optimizer
+from netfl.algorithms.virtual import Virtual
 from netfl.errors import InputError
 from netfl.training.settings import Training
 
@@ -10,28 +14,86 @@ from netfl.training.settings import Training
 class FedAvg(Averaging):
     """Local SGD, then the mean of the models (McMahan et al., 2017)."""
 
-    protocols = ("sync", "hierarchical")
+    protocols = ROUNDS + SERVERLESS
 
     kind: Literal["fedavg"] = "fedavg"
 
 
 class FedSgd(Averaging):
-    """One gradient from each device, on all its samples or on one batch of `training.batch_size`."""
+    """One gradient from each device, on all its samples or on one batch (McMahan et al., 2017)."""
 
-    protocols = ("sync", "hierarchical")
+    protocols = ROUNDS + SERVERLESS
 
     kind: Literal["fedsgd"] = "fedsgd"
 
     def local_training(self, training: Training) -> Training:
-        batch = training.batch_size if "batch_size" in training.model_fields_set else "full"
-        if (training.steps or training.epochs or 1) > 1 or (training.epochs and batch != "full"):
-            key = "training.steps" if training.steps else "training.epochs"
-            raise InputError("fedsgd takes a single step; set training.steps = 1", key)
-        for key, given in {
-            "training.momentum": training.momentum,
-            "training.optimizer": training.optimizer != "sgd",
-            "algorithm.mu": self.mu,
-        }.items():
-            if given:
-                raise InputError("does not apply to fedsgd, which sends one plain gradient", key)
-        return training.model_copy(update={"epochs": None, "steps": 1, "batch_size": batch})
+        return one_gradient(self, training)
+
+
+def one_gradient(algorithm: Algorithm, training: Training) -> Training:
+    batch = training.batch_size if "batch_size" in training.model_fields_set else "full"
+    if (training.steps or training.epochs or 1) > 1 or (training.epochs and batch != "full"):
+        key = "training.steps" if training.steps else "training.epochs"
+        raise InputError(f"{algorithm.kind} takes a single step; set training.steps = 1", key)
+    refuse_optimizer(algorithm, training, "which sends one plain gradient")
+    return training.model_copy(update={"epochs": None, "steps": 1, "batch_size": batch})
+
+
+class FedAvgM(Averaging):
+    """FedAvg with momentum on the server (Hsu, Qi and Brown, 2019)."""
+
+    protocols, keeps = SYNC, "server: momentum"
+
+    kind: Literal["fedavgm"] = "fedavgm"
+    server_momentum: Decay | None = 0.9
+    """m = server_momentum m + d, and x += server_lr m."""
+
+
+class FedAdagrad(Averaging):
+    """FedAvg with Adagrad on the server (Reddi et al., 2021)."""
+
+    protocols, keeps = SYNC, "server: two moments"
+
+    kind: Literal["fedadagrad"] = "fedadagrad"
+    server_optimizer: ServerOptimizer | None = "adagrad"
+    """v += d^2."""
+
+
+class FedAdam(Averaging):
+    """FedAvg with Adam on the server, without bias correction (Reddi et al., 2021)."""
+
+    protocols, keeps = SYNC, "server: two moments"
+
+    kind: Literal["fedadam"] = "fedadam"
+    server_optimizer: ServerOptimizer | None = "adam"
+    """v = beta2 v + (1 - beta2) d^2."""
+
+
+class FedYogi(Averaging):
+    """FedAvg with Yogi on the server (Reddi et al., 2021)."""
+
+    protocols, keeps = SYNC, "server: two moments"
+
+    kind: Literal["fedyogi"] = "fedyogi"
+    server_optimizer: ServerOptimizer | None = "yogi"
+    """v -= (1 - beta2) d^2 sign(v - d^2)."""
+
+
+class FedDecorr(Averaging):
+    """FedAvg whose clients keep their features uncorrelated (Shi et al., 2023)."""
+
+    protocols = ROUNDS + SERVERLESS
+
+    kind: Literal["feddecorr"] = "feddecorr"
+    decorrelation: Mu | None = 0.1
+    """The paper's beta, at the scale of its authors' code."""
+
+
+class Vhl(Averaging):
+    """FedAvg whose clients share virtual data, and pull their features towards it (Tang et al., 2022)."""
+
+    protocols = ROUNDS
+
+    kind: Literal["vhl"] = "vhl"
+    virtual: Virtual | None = Field(cast(Virtual, {}))
+    """See below."""

@@ -3,31 +3,32 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from netfl.algorithms.base import Averaging, ServerStep
+from netfl.algorithms.averaging import Averaging, ServerStep
 from netfl.algorithms.staleness import Polynomial, Staleness
-from netfl.engine.learner import Update
+from netfl.algorithms.views import Server, Update
+from netfl.algorithms.weights import Equal, Weights
 from netfl.scenario.settings import Count
 
 
 class FedBuff(Averaging):
     """Discounted differences are summed in a buffer; when it is full, x += server_lr * sum (Nguyen et al., 2022)."""
 
-    protocols = ("async",)
+    protocols, keeps = ("async",), "server: the buffer"
 
     kind: Literal["fedbuff"] = "fedbuff"
     buffer: Count = 10
     """Updates per server step."""
     staleness: Staleness = Polynomial()
     """The discount. The sum is never divided by the discounts."""
-    weights: Literal["samples", "equal"] = "equal"
+    weights: Weights = Equal()
     """`samples` also scales each update by its device's size over the buffer's mean size."""
     server_lr: ServerStep | None = None
-    """Multiplies the sum. Default: 1 / `buffer`."""
+    """Multiplies the sum. Default: 1 / `buffer`. An adaptive optimiser is given the sum over `buffer`."""
 
     @property
     def updates_per_step(self) -> int:
         return self.buffer
 
-    def weigh(self, updates: Sequence[Update]) -> list[float]:
-        shares = super().weigh(updates)
+    def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
+        shares = super().weigh(updates, server)
         return [share * self.buffer * self.staleness(u.staleness) for share, u in zip(shares, updates, strict=True)]

@@ -1,43 +1,46 @@
 """How long local training takes."""
 
 import math
-from bisect import bisect_right
-from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from netfl.devices.fleet import Fleet
+from netfl.devices.models import Device
+from netfl.devices.workload import Workload
+from netfl.engine.clock import Clock
 from netfl.engine.random import Stream
 from netfl.engine.time import SECOND
 
 
-@dataclass(frozen=True)
-class Workload:
-    """What a task asks of each device."""
-
-    samples: NDArray[np.int64]
-    batch: NDArray[np.int64]
-    steps: NDArray[np.int64]
-    flop_per_sample: float
-    message_bytes: int
-
-
-def seconds_for(fleet: Fleet, batch: float, flop_per_sample: float) -> NDArray[np.float64]:
+def seconds_for(fleet: Fleet, batch: Any, flop_per_sample: float) -> NDArray[np.float64]:
     """What one step on this many samples takes each device."""
     per_sample = np.where(np.isnan(fleet.flops), fleet.sample_time, flop_per_sample / fleet.flops)
     return np.where(np.isnan(fleet.step_time), batch * per_sample, fleet.step_time)
 
 
+def nominal_seconds(fleet: Fleet, work: Workload, steps: Any, batch: Any) -> NDArray[np.float64]:
+    """A task on an idle network, at each device's stated speeds."""
+    bits = 8 * work.message_bytes
+    transfers = bits * work.cost.down / fleet.downlink + bits * work.cost.up / fleet.uplink + 2 * fleet.latency
+    return transfers + steps * work.cost.step * seconds_for(fleet, batch, work.flop_per_sample)
+
+
 class Compute:
-    def __init__(self, fleet: Fleet, workload: Workload) -> None:
-        self._fleet, self._workload = fleet, workload
+    def __init__(self, clock: Clock, fleet: Fleet, flop_per_sample: float) -> None:
+        self._clock, self._fleet = clock, fleet
         self._per_step = ~np.isnan(fleet.step_time)
-        self._unit_ticks = seconds_for(fleet, 1, workload.flop_per_sample) * SECOND
+        self._unit_ticks = seconds_for(fleet, 1, flop_per_sample) * SECOND
         self.may_fail = any(group.failure for group in fleet.groups)
-        self._failure = Stream(fleet.seed, "failure")
+        self._failure, self._modelled = Stream(fleet.seed, "failure"), Stream(fleet.seed, "device model")
         self._jitter, self._slowdown = Stream(fleet.seed, "jitter"), Stream(fleet.seed, "slowdown")
+        self._states: dict[int, dict[Any, Any]] = {}
+
+    def fastest_sample(self, work: Workload) -> float:
+        """Nanoseconds for one training sample on the fastest device."""
+        return float(np.where(self._per_step, self._unit_ticks / work.batch.max(), self._unit_ticks).min())
 
     def pace(self, device: int, task: int) -> float:
         """Nanoseconds per step or per sample, during the device's `task`-th task."""
@@ -47,6 +50,9 @@ class Compute:
             pace *= math.exp(NormalDist(-sigma * sigma / 2, sigma).inv_cdf(self._jitter.uniform(device, task)))
         if group.slowdown and self._slowdown.uniform(device, task) < group.slowdown.probability:
             pace *= group.slowdown.factor
+        if group.model:
+            now, rng = self._clock.now / SECOND, self._modelled.generator(device, task)
+            pace *= group.model.checked_slowness(Device(device, task, now, rng, self._states.setdefault(device, {})))
         return pace
 
     def fails_at(self, device: int, task: int) -> float:
@@ -54,14 +60,10 @@ class Compute:
         chance = self._fleet.groups[self._fleet.group.item(device)].failure
         return self._failure.uniform(device, task) / chance if chance else 1
 
-    def duration(self, device: int, pace: float, steps: int) -> int:
-        units = steps
-        if not self._per_step.item(device):
-            samples, batch = self._workload.samples.item(device), self._workload.batch.item(device)
-            epochs, batches = divmod(steps, -(-samples // batch))  # the short batch ends an epoch
-            units = epochs * samples + batches * batch
+    def duration(self, work: Workload, device: int, pace: float, steps: int, passes: float) -> int:
+        """The passes over all its samples come first."""
+        per_step = self._per_step.item(device)
+        units = work.cost.step * (steps if per_step else work.step_samples(device, steps))
+        if passes:
+            units += passes * -(-work.samples.item(device) // (work.batch.item(device) if per_step else 1))
         return round(units * pace) or 1
-
-    def steps_within(self, device: int, pace: float, elapsed: int) -> int:
-        steps = range(1, self._workload.steps.item(device) + 1)
-        return bisect_right(steps, elapsed, key=lambda done: self.duration(device, pace, done))

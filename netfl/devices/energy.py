@@ -16,15 +16,16 @@ class Energy:
         known = ~np.isnan(fleet.compute_power)
         self.metered = bool(known.any())
         self.spent = 0.0 if known.all() else math.nan  # by ended tasks; a part of the fleet gives no total
+        self.serving: dict[int, float] = {}  # spent outside its tasks, by a peer's radio
         self.charge = fleet.battery.copy() if self.metered else fleet.battery
 
 
 class Meter:
     """Measures one task, and calls `empty` if the battery runs out during it."""
 
-    def __init__(self, energy: Energy, device: int, empty: Action) -> None:
+    def __init__(self, energy: Energy, device: int, empty: Action, first_phase: int = 0) -> None:
         self._energy, self._device, self._empty = energy, device, empty
-        self._powers = (power.item(device) for power in energy.powers)
+        self._powers = (power.item(device) for power in energy.powers[first_phase:])
         self._joules, self._watts, self._since = 0.0, 0.0, energy.clock.now
         self._timer: Timer | None = None
         self.next_phase()

@@ -65,6 +65,7 @@ class Fleet:
     def _schedules(self, number: int) -> list[Schedule]:
         group, devices = self.groups[number], range(self.size)[self.slices[number]]
         schedules = [outside(boundaries(group.offline))] if group.offline else []
+        schedules += [group.model.schedule] if group.model and group.model.has_schedule else []
         with blame(f"devices.{self.names[number]}"):
             return schedules + (
                 [group.availability.schedule(devices, self.seed, self._files)] if group.availability else []

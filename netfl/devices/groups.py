@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from netfl.devices.fedscale import read_capacity
+from netfl.devices.models import DeviceModel
 from netfl.devices.presets import PRESETS
 from netfl.devices.schedules import AVAILABILITIES, AvailabilitySettings
 from netfl.devices.tables import COLUMNS, SPEEDS, read_table
@@ -50,6 +51,8 @@ class DeviceGroup(Settings):
     """Each task's compute time is multiplied by a log-normal factor with mean 1 and this sigma."""
     slowdown: Slowdown | None = None
     """See below."""
+    model: Annotated[DeviceModel, Kinds(base=DeviceModel)] | None = None
+    """Your own `netfl.DeviceModel`, as `{ python = "file.py:Name", ... }`, which changes speed and availability."""
     uplink: Annotated[PerDevice | Traced, Spread(Rate, Traced)] = math.inf
     """Bandwidth from the device, or a [trace](#traces)."""
     downlink: Annotated[PerDevice | Traced, Spread(Rate, Traced)] = math.inf

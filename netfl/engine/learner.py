@@ -1,33 +1,65 @@
 """All that the clock knows of the arithmetic. Models and updates are opaque handles here."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Handle = Any
+FORWARD = 1 / 3  # of a training step
+
+
+class Cost(NamedTuple):
+    """What an algorithm asks of a device in one task."""
+
+    down: float = 1  # in models
+    up: float = 1
+    step: float = 1  # in plain training steps
+    passes: float = 0  # over all its samples, apart from the steps; a forward pass is a third
+    first_bytes: int = 0  # downloaded once, with its first task
 
 
 class Score(NamedTuple):
-    accuracy: float
-    loss: float
+    values: dict[str, float]  # accuracy, loss, and any other columns of metrics.csv
     diverged: bool = False
 
 
-class Update(Protocol):
-    """What the server knows of an update that has reached it."""
+class Work(Protocol):
+    """A task, as the arithmetic sees it."""
 
     device: int
+    number: int  # of the device's tasks before it
     samples: int
     steps: int
+    round: int
+    accepted: int  # updates that the server had applied when it began
+    stage: int
     staleness: int
-    base: Handle  # the model that the device received
-    result: Handle  # its difference from that model
+    start: int
+    end: int | None
+    base: Handle  # the model that was sent to the device
+    result: Handle  # its difference from the model that it received
+
+
+class Holder(Protocol):
+    """A server, as a rule sees it."""
+
+    model: Handle
+    round: int
+
+    @property
+    def now(self) -> int: ...
+
+    @property
+    def stage(self) -> int: ...
 
 
 class Parcel(Protocol):
     """A message that has arrived, and what was done to it on the way."""
 
-    key: tuple[int, int, bool]  # sender, its task's number, and whether it went up
+    @property
+    def key(self) -> Any:
+        """Starts with the sender, a task's number, and whether it went up."""
+
     compression: Any
 
     @property
@@ -35,40 +67,88 @@ class Parcel(Protocol):
 
 
 class Rule(Protocol):
-    """The part of an algorithm that needs no tensor."""
+    """An algorithm's decisions. `algorithms.base.Algorithm` explains each."""
 
-    @property
-    def updates_per_step(self) -> int:
-        """Without rounds: how many arrivals change the model."""
+    updates_per_step: int
+    surveys: bool
+    may_withhold: bool
 
-    def weigh(self, updates: Sequence[Update]) -> list[float]: ...
+    def surveyed(self, losses: Mapping[int, float], server: Holder) -> None: ...
+    def send(self, server: Holder) -> Handle: ...
+    def steps(self, device: int, planned: int, server: Holder) -> int: ...
+    def uploads(self, task: Work, server: Holder) -> bool: ...
+    def accept(self, task: Work, server: Holder) -> bool: ...
+    def wait(self, tasks: Sequence[Work], server: Holder) -> float: ...
+    def weigh(self, tasks: Sequence[Work], server: Holder) -> list[float]: ...
+    def aggregate(self, tasks: Sequence[Work], weights: Sequence[float], server: Holder) -> Handle: ...
+    def server_samples(self, updates: int) -> float: ...
+    def measure(self, model: Handle) -> dict[str, float]: ...
+
+
+class NeedsTraining(Exception):
+    """A timing-only run was asked for a learned number."""
 
 
 class Learner:
     """Orders nothing, which is a timing-only run. `training.learner.TorchLearner` does the real work."""
 
-    def initial(self) -> Handle:
+    spare: Callable[[], Iterable[Handle]] = tuple  # orders that will probably be needed, and may fill up a batch
+
+    def initial(self, device: int | None = None) -> Handle:
+        """The common initial model, or one of a device's own."""
         return None
 
-    def train(self, model: Handle, device: int, task: int, steps: int, accepted: int) -> Handle:
-        """Order the device's `task`-th local training; the server had accepted `accepted` updates when it began."""
+    def train(self, model: Handle, task: Work) -> Handle:
+        """Order a task's local training. The result is an update."""
         return None
 
-    def aggregate(self, model: Handle, updates: Sequence[Update], weights: Sequence[float]) -> Handle:
+    def computed(self, task: Work) -> None:
+        """The device's private state changes now."""
+
+    def settle(self, task: Work, accepted: bool) -> None:
+        """The state that the device keeps in step with the server's changes now, or never."""
+
+    def loss(self, model: Handle, device: int, stage: int, samples: int | None = None) -> Handle:
+        """Order a model's mean loss on a device's training samples, or on so many of them."""
         return None
 
-    def average(self, models: Sequence[Handle], weights: Sequence[float]) -> Handle:
+    def report(self, update: Handle) -> Handle:
+        """Order the numbers that come with an update, such as its training `loss`."""
         return None
+
+    def apply(self, function: Callable[..., Any], *handles: Handle) -> Handle:
+        """Order a NumPy function. It gets models and updates as their parameters, and must not change them."""
+        return None
+
+    def as_update(self, vector: Handle, model: Handle) -> Handle:
+        return None
+
+    def updated(self, model: Handle, *updates: Handle) -> Handle:
+        """The model plus the plain mean of the updates."""
+        return None
+
+    def average(self, models: Sequence[Handle], weights: Sequence[float] | Handle) -> Handle:
+        return None
+
+    def hold(self, device: int, model: Handle) -> None:
+        """Without a server: this is now the node's model to evaluate."""
 
     def carry(self, sent: Handle, parcel: Parcel, bases: tuple[Handle, Handle] | None = None) -> Handle:
         """What the receiver gets. With `bases`, the difference from the first travels, and is added to the second."""
         return None
 
-    def settle(self, parcel: Parcel, accepted: bool, start: float) -> None:
+    def delivered(self, parcel: Parcel, accepted: bool, start: float) -> None:
         """The fate of the task that the parcel belonged to, which started at this time."""
 
-    def flush(self, model: Handle, spare: Iterable[Handle]) -> None:
-        """Run the orders behind a model now, perhaps with some spare ones."""
+    def keep_up(self, handle: Handle) -> None:
+        """Run this order with the next ones, needed or not, so that it does not hold on to its inputs."""
 
-    def score(self, model: Handle) -> Score:
-        return Score(math.nan, math.nan)
+    def flush(self, model: Handle) -> None:
+        """Run the orders behind a model now."""
+
+    def values(self, handles: Sequence[Handle]) -> list[Any]:
+        """Learned numbers. The clock waits for them."""
+        raise NeedsTraining
+
+    def score(self, model: Handle, stage: int) -> Score:
+        return Score({"accuracy": math.nan, "loss": math.nan})

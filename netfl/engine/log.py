@@ -1,6 +1,7 @@
 """The record of every task, packed as numbers so that millions fit."""
 
 from enum import IntEnum
+from hashlib import sha256
 from struct import Struct
 from typing import Any
 
@@ -15,12 +16,15 @@ class Outcome(IntEnum):
     STALE = 3
     SURPLUS = 4
     UNFINISHED = 5
+    PROBE = 6
+    WITHHELD = 7
+    REJECTED = 8
 
 
 class TaskLog:
     COLUMNS = (
         *("device", "round", "start_s", "download_end_s", "compute_end_s", "end_s"),
-        *("steps", "staleness", "outcome", "weight", "bytes_down", "bytes_up", "energy_j"),
+        *("steps", "staleness", "outcome", "weight", "bytes_down", "bytes_up", "energy_j", "resend_s"),
     )
 
     _ROW = Struct(f"{len(COLUMNS)}d")
@@ -31,6 +35,9 @@ class TaskLog:
     def add(self, *row: float) -> None:
         """In the order of COLUMNS, with times in nanoseconds, and -1 for what was not reached."""
         self._rows += self._ROW.pack(*row)
+
+    def digest(self) -> str:
+        return sha256(self._rows).hexdigest()
 
     def columns(self) -> dict[str, NDArray[Any]]:
         """In the order in which the tasks started, with times in seconds, and NaN for what was not reached."""

@@ -2,67 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, NamedTuple, Self
-
-from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, model_validator
 
 from netfl.engine.clock import Clock, Phase, Process, Timer
+from netfl.engine.goals import MOST_EVALUATIONS, Evaluation, Status, Stop
 from netfl.engine.learner import Score
 from netfl.engine.time import SECOND, ticks
 from netfl.errors import InputError
-from netfl.scenario.settings import Count, Settings
-from netfl.scenario.units import Duration
 
 DEFAULT_EVALUATIONS = 100
-MOST_EVALUATIONS = 10**6
-Accuracy = Annotated[float, Field(gt=0, le=1)]
-
-
-def _period(value: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(Count if isinstance(value, int) else Duration)
-
-
-Period = Annotated[  # rounds as an int, seconds as a float
-    int | float,
-    PlainValidator(lambda value: _period(value).validate_python(value, strict=True)),
-    PlainSerializer(lambda value: _period(value).dump_python(value)),
-]
-
-
-class Stop(Settings):
-    """A run ends at the first of these that it meets. `time` or `rounds` is required."""
-
-    time: Duration | None = None
-    """Simulated time. Arrivals at exactly this time count."""
-    rounds: Count | None = None
-    """Rounds completed. Under `async` a round is one change of the server's model."""
-    accuracy: Accuracy | None = None
-    """A fraction, checked at each evaluation."""
-
-    @model_validator(mode="after")
-    def _ends(self) -> Self:
-        if self.time is None and self.rounds is None:
-            raise InputError("needs a time or a number of rounds; an accuracy alone may never be reached")
-        return self
-
-
-class Evaluation(Settings):
-    """The server's model is scored at the start, at the end and periodically, in no simulated time."""
-
-    every: Period | None = None
-    """A time, or a number of rounds. Default: a hundredth of `stop.time`, or else of `stop.rounds`."""
-    on: Literal["global", "clients"] = "global"
-    """`global`: one test set. `clients`: the mean over clients, each on test data of its own distribution."""
-    target_accuracy: Accuracy | None = None
-    """The accuracy that `time_to_target_s` refers to. Default: `stop.accuracy`."""
-
-
-class Status(NamedTuple):
-    round: int
-    updates: int
-    bytes_up: int
-    bytes_down: int
-    energy_j: float
 
 
 class Monitor:
@@ -72,13 +19,13 @@ class Monitor:
         self,
         clock: Clock,
         stop: Stop,
-        every: int | float | None,
+        evaluation: Evaluation,
         measure: Callable[[], tuple[Score, Status]],
-        progress: Callable[[float], None],
+        progress: Callable[[float, dict[str, float]], None],
     ) -> None:
         self.rows: list[dict[str, float]] = []
         self._clock, self._stop, self._measure, self._progress = clock, stop, measure, progress
-        self._every_rounds = 0
+        self._every_rounds, self._evaluation, every = 0, evaluation, evaluation.every
         if isinstance(every, float):
             self._times: Iterable[int] = range(ticks(every), 2**100, ticks(every))
         elif every is None and stop.time:
@@ -118,9 +65,12 @@ class Monitor:
         time = self._clock.now / SECOND
         if self.rows and (self.rows[-1]["time_s"], self.rows[-1]["round"]) == (time, status.round):
             self.rows.pop()
-        self.rows.append({"time_s": time, "accuracy": score.accuracy, "loss": score.loss, **status._asdict()})
-        self._progress(max(time / (self._stop.time or math.inf), status.round / (self._stop.rounds or math.inf)))
+        self.rows.append({"time_s": time, **status._asdict(), **score.values})
+        done = max(time / (self._stop.time or math.inf), status.round / (self._stop.rounds or math.inf))
+        self._progress(done, self.rows[-1])
         if score.diverged:
             self._clock.stop("diverged")
-        elif score.accuracy >= (self._stop.accuracy or math.inf):
+        elif score.values["accuracy"] >= (self._stop.accuracy or math.inf) or (
+            self._stop.at_target and self._evaluation.reached(score.values[self._evaluation.column])
+        ):
             self._clock.stop("accuracy")

@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -19,12 +20,12 @@ class Worker(Protocol):
 
     capacity: int
 
-    def run(self, jobs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]: ...
+    def run(self, jobs: Sequence[Any], inputs: Sequence[Sequence[Any]]) -> Sequence[Any]: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Batched:
-    """Work for a worker: a job on one input."""
+    """Work for a worker."""
 
     worker: Worker
     job: Any
@@ -33,35 +34,74 @@ class Batched:
 class Order(Generic[T]):
     """`work(*values of inputs)`, later. Once done it holds its value only, so that old models can be freed."""
 
-    __slots__ = ("inputs", "value", "work")
+    __slots__ = ("__weakref__", "inputs", "ledger", "value", "work")
     value: T
 
-    def __init__(self, work: Any, *inputs: "Order[Any]") -> None:
+    def __init__(self, work: Any, *inputs: "Order[Any]", ledger: "Ledger | None" = None) -> None:
         self.work, self.inputs = work, inputs
+        self.ledger: Ledger | None = inputs[0].ledger if inputs else ledger
+        if self.ledger:
+            self.ledger.enter(self)
 
     @property
     def done(self) -> bool:
         return self.work is None
 
+    def fill(self, value: T) -> None:
+        self.value, self.work, self.inputs = value, None, ()
 
-def resolve(target: Order[T], spare: Iterable[Order[Any]] = ()) -> T:
-    """The target's value. Spare orders will probably be needed later, and may fill up a narrow batch."""
-    if not target.done:
-        plan = _Plan(target, spare)
-        while not target.done:
+
+class Ledger:
+    """Numbers a run's orders as they are made. A replay makes the same ones, so their numbers say whose value is
+    whose."""
+
+    def __init__(self) -> None:
+        self.paused = False  # while a question is answered: a replay will not make those orders
+        self._count = self._replayed = 0
+        self._live: WeakValueDictionary[int, Order[Any]] = WeakValueDictionary()
+        self._values: dict[int, Any] = {}
+        self._waiting: set[int] = set()
+
+    def enter(self, order: Order[Any]) -> None:
+        if self.paused:
+            return
+        number, self._count = self._count, self._count + 1
+        self._live[number] = order
+        if number < self._replayed and number not in self._waiting:
+            order.fill(self._values.pop(number, None))  # one that was not stored will never be read
+
+    def stored(self) -> tuple[int, dict[int, Any], list[int]]:
+        """How many orders there have been, the values of the live ones, and the live ones that have not run."""
+        live = dict(self._live)
+        values = {number: order.value for number, order in live.items() if order.done}
+        return self._count, values, sorted(live.keys() - values.keys())
+
+    def restore(self, count: int, values: dict[int, Any], waiting: list[int]) -> None:
+        self._replayed, self._values, self._waiting = count, values, set(waiting)
+
+
+def resolve(target: Order[T], spare: Iterable[Order[Any]] = (), due: list[Order[Any]] | None = None) -> T:
+    """The target's value. The orders in `due` run first, and the list is emptied. Spare orders will probably be needed
+    later, and may fill up a narrow batch."""
+    if due or not target.done:
+        plan = _Plan([*(due or ()), target], spare)
+        if due:
+            due.clear()
+        while plan.open:
             plan.advance()
     return target.value
 
 
 class _Plan:
-    def __init__(self, target: Order[Any], spare: Iterable[Order[Any]]) -> None:
+    def __init__(self, targets: list[Order[Any]], spare: Iterable[Order[Any]]) -> None:
         self.place: dict[Order[Any], int] = {}  # depth-first, so an update is made just before it is summed
         self.missing: dict[Order[Any], int] = {}
         self.users: dict[Order[Any], list[Order[Any]]] = {}
         self.plain: list[Order[Any]] = []
-        self.batched: list[tuple[int, Order[Any]]] = []
-        self._add(target)
-        self.needed = len(self.place)
+        self.batched: dict[Worker, list[tuple[int, Order[Any]]]] = {}
+        for target in targets:
+            self._add(target)
+        self.open = self.needed = len(self.place)
         for order in spare:
             if all(source.done or source in self.place for source in order.inputs):
                 self._add(order)
@@ -83,7 +123,7 @@ class _Plan:
     def _offer(self, order: Order[Any]) -> None:
         if self.missing[order] == 0:
             if isinstance(order.work, Batched):
-                heapq.heappush(self.batched, (self.place[order], order))
+                heapq.heappush(self.batched.setdefault(order.work.worker, []), (self.place[order], order))
             else:
                 self.plain.append(order)
 
@@ -93,20 +133,18 @@ class _Plan:
             order = self.plain.pop()
             self._finish(order, order.work(*(source.value for source in order.inputs)))
             return
-        worker = self.batched[0][1].work.worker
+        worker, ready = min((entry for entry in self.batched.items() if entry[1]), key=lambda entry: entry[1][0][0])
         batch: list[Order[Any]] = []
-        while self.batched and len(batch) < worker.capacity:
-            place, order = self.batched[0]
-            if order.work.worker is not worker or (place >= self.needed and len(batch) >= WIDE_ENOUGH):
-                break
-            batch.append(heapq.heappop(self.batched)[1])
-        values = worker.run([order.work.job for order in batch], [order.inputs[0].value for order in batch])
-        for order, value in zip(batch, values, strict=True):
+        while ready and len(batch) < worker.capacity and (ready[0][0] < self.needed or len(batch) < WIDE_ENOUGH):
+            batch.append(heapq.heappop(ready)[1])
+        inputs = [[source.value for source in order.inputs] for order in batch]
+        for order, value in zip(batch, worker.run([order.work.job for order in batch], inputs), strict=True):
             self._finish(order, value)
 
     def _finish(self, order: Order[Any], value: Any) -> None:
-        order.value, order.work, order.inputs = value, None, ()
-        del self.place[order], self.missing[order]
+        order.fill(value)
+        self.open -= self.place.pop(order) < self.needed
+        del self.missing[order]
         for user in self.users.pop(order, ()):
             self.missing[user] -= 1
             self._offer(user)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import networkx as nx
-from pydantic import Field, create_model
+from pydantic import Field, ValidationInfo, create_model
 
 from netfl.engine.random import Stream
 from netfl.errors import InputError, blame, under
@@ -167,10 +167,10 @@ class _Overlays(Kinds):
             return {"kind": "file"} | {"path" if key == "file" else key: value for key, value in table.items()}
         return super().spelt_out(table)
 
-    def read(self, table: Any) -> Settings:
+    def read(self, table: Any, info: ValidationInfo | None = None) -> Settings:
         if isinstance(table, dict) and table.get("kind") == "networkx":
             raise InputError("was a networkx graph, of which results keep only a hash; give the graph itself again")
-        return FromPython.of(table) if isinstance(table, nx.Graph) else super().read(table)
+        return FromPython.of(table) if isinstance(table, nx.Graph) else super().read(table, info)
 
 
 OVERLAYS = (

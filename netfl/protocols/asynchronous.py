@@ -6,17 +6,19 @@ from random import Random
 from typing import Literal
 
 from netfl.engine.clock import Phase, Process, Timer
-from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
 from netfl.engine.random import Stream
-from netfl.engine.time import NEVER
-from netfl.protocols.server import Protocol, Server
+from netfl.engine.time import NEVER, ticks
+from netfl.errors import InputError
+from netfl.protocols.server import Served, Server
 from netfl.protocols.task import Task
 from netfl.protocols.world import World
 from netfl.scenario.settings import Count, Whole
 
+LONGEST_WAIT_S = 1e10
 
-class Async(Protocol):
+
+class Async(Served):
     """No waiting: the server keeps tasks open, and applies or buffers each update as it arrives."""
 
     counts_devices = ("concurrency",)
@@ -27,33 +29,52 @@ class Async(Protocol):
     max_staleness: Whole | None = None
     """An update that is more rounds old than this is discarded as `stale`."""
 
-    def run(self, world: World, rule: Rule) -> Process:
-        server = Server(world, rule, self)
+    def check_fleet(self, devices: int) -> None:
+        super().check_fleet(devices)
+        self.selection.check_fleet(1, devices)
+        if (self.concurrency or devices) == devices and not (self.selection.python or self.selection.kind == "uniform"):
+            raise InputError("has no effect when every device works all the time", "protocol.selection")
+
+    def run(self, world: World) -> Process:
+        server = Server(world, self)
         places = Places(server, self.concurrency or world.fleet.size)
-        buffer = []
+        buffer: list[Task] = []
+        alarm: Timer | None = None
         while True:
             task = yield server.inbox.get()
-            if task.arrived and self.max_staleness is not None and task.staleness > self.max_staleness:
-                task.settle(Outcome.STALE)
-            elif task.arrived:
-                buffer.append(task)
-                if len(buffer) == rule.updates_per_step:
-                    yield from server.aggregate(buffer)
-                    buffer = []
-            places.release(task.device)
+            due = task is alarm
+            if isinstance(task, Task):
+                if task.arrived and self.max_staleness is not None and task.staleness > self.max_staleness:
+                    server.pool.observe(task)
+                    task.settle(Outcome.STALE)
+                elif server.receive(task):
+                    buffer.append(task)
+                    if alarm:
+                        alarm.cancel()
+                    wait, alarm = server.rule.wait(buffer, server), None
+                    if not (due := wait == 0) and wait < LONGEST_WAIT_S:
+                        alarm = Timer(world.clock, ticks(wait), Phase.DEADLINE, server.inbox.put)
+            if due:
+                yield from server.aggregate(buffer)
+                buffer, alarm = [], None
+            if isinstance(task, Task):
+                places.release(task.device)
 
 
 class Places:
-    """Gives each free place to an idle online device drawn uniformly, after all else that happens at that instant.
+    """Gives each free place to an idle online device, after all else that happens at that instant.
 
     A device is asked whether it is online only when it is drawn. If it is not, it sleeps until it may be back.
     """
 
     def __init__(self, server: Server, count: int) -> None:
         self._server, self._clock, self._free = server, server.world.clock, count
+        self._count = count
         self._idle = array("q", server.world.eligible.tobytes())
         self._asleep: list[int] = []  # a heap of time << 32 | device, which is a third of the size of pairs
         self._random = Random(Stream(server.world.fleet.seed, "selection").bits()).random
+        self._uniform = server.pool.selection.kind == "uniform" and not server.pool.selection.python
+        server.pool.begin(Stream(server.world.fleet.seed, "selection").generator(), 1, None)
         self._filling: Timer | None = Timer(self._clock, 0, Phase.START, self._fill)
         self._alarm: Timer | None = None
 
@@ -70,7 +91,10 @@ class Places:
         while asleep and asleep[0] >> 32 <= self._clock.now:
             idle.append(heappop(asleep) & 0xFFFFFFFF)
         while self._free and idle:
-            drawn = int(self._random() * len(idle))
+            if (drawn := int(self._random() * len(idle)) if self._uniform else self._server.pool.pick(idle)) is None:
+                if self._free == self._count and not asleep:
+                    self._server.world.give_up(f"the selection {self._server.pool.selection.kind} chose nobody")
+                break
             idle[drawn], idle[-1] = idle[-1], idle[drawn]
             if availability.online(device := idle.pop()):
                 self._free -= 1

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field
 
 from netfl.engine.clock import Phase, Process, Timer
-from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
 from netfl.engine.random import Stream
 from netfl.engine.time import SECOND, ticks
 from netfl.errors import InputError
 from netfl.network.layout import Site
-from netfl.protocols.server import Server
+from netfl.protocols.pool import Pool
+from netfl.protocols.server import Server, Stepping
 from netfl.protocols.synchronous import Rounds, until_online
 from netfl.protocols.task import Task
 from netfl.protocols.world import World
@@ -66,7 +66,7 @@ class Hierarchical(Rounds):
     def sites(self) -> list[Site]:
         return [Site(edge.at, edge.bandwidth) for edge in self.edges]
 
-    def updates_per_round(self, rule: Rule, devices: int) -> int:
+    def updates_per_round(self, rule: Stepping, devices: int) -> int:
         each = super().updates_per_round(rule, devices // len(self.edges) or 1)
         return each * sum(edge.edge_rounds or self.edge_rounds for edge in self.edges)
 
@@ -84,12 +84,15 @@ class Hierarchical(Rounds):
         own = {"edge_rounds": edge.edge_rounds or self.edge_rounds, "deadline": edge.deadline or self.deadline}
         return self.model_copy(update=own)
 
-    def run(self, world: World, rule: Rule) -> Process:
-        clock, cloud, hub_of = world.clock, Server(world, rule, self), world.layout.hub[world.eligible]
-        regions = [(hub, self._at(edge), world.eligible[hub_of == hub]) for hub, edge in enumerate(self.edges, 1)]
+    def run(self, world: World) -> Process:
+        clock, cloud, hub_of = world.clock, Server(world, self), world.layout.hub[world.eligible]
+        regions = [
+            (hub, self._at(edge), world.eligible[hub_of == hub], Pool(world, self.selection))
+            for hub, edge in enumerate(self.edges, 1)
+        ]
         while True:
             yield from until_online(world, world.eligible)
-            edges = [Edge(cloud, hub, own, devices) for hub, own, devices in regions if world.anyone_online(devices)]
+            edges = [Edge(cloud, *region) for region in regions if world.anyone_online(region[2])]
             periods = [clock.process(edge.period()) for edge in edges]
             deadline = None
             if self.cloud_deadline:
@@ -116,7 +119,7 @@ def _average(cloud: Server, edges: list["Edge"], drawn_by_size: bool) -> Process
             shares = [samples / sum(held) for samples in held]
         else:
             contributors = [list({task.device: task for task, _ in edge.applied}.values()) for edge in edges]
-            weights = iter(cloud.rule.weigh([task for tasks in contributors for task in tasks]))
+            weights = iter(cloud.rule.weigh([task for tasks in contributors for task in tasks], cloud))
             shares = [sum(next(weights) for _ in tasks) for tasks in contributors]
         cloud.model = cloud.world.learner.average([edge.model for edge in edges], shares)
     cloud.conclude(
@@ -127,11 +130,11 @@ def _average(cloud: Server, edges: list["Edge"], drawn_by_size: bool) -> Process
 class Edge(Server):
     """An edge server during one round of the cloud."""
 
-    def __init__(self, cloud: Server, hub: int, protocol: Hierarchical, devices: NDArray[np.int64]) -> None:
-        super().__init__(cloud.world, cloud.rule, protocol)
+    def __init__(self, cloud: Server, hub: int, protocol: Hierarchical, devices: NDArray[np.int64], pool: Pool) -> None:
+        super().__init__(cloud.world, protocol, pool)
         self.model, self.round, self.accepted = cloud.model, cloud.round, cloud.accepted
         self._sent = self._received = cloud.model
-        self._hub, self._protocol, self.devices = hub, protocol, devices
+        self._hub, self._rounds, self.devices = hub, protocol, devices
         self.applied: list[tuple[Task, float]] = []  # their fate is open until the cloud has this edge's model
 
     def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
@@ -139,26 +142,24 @@ class Edge(Server):
             task.release()
             self.applied.append((task, weight))
             self.accepted += 1
+        self.open = []
 
     def period(self) -> Process:
         world, draws = self.world, Stream(self.world.fleet.seed, "selection")
-        tasks: list[Task] = []
         try:
             if not (yield from self._relay(up=False)):
                 return
-            for number in range(self._protocol.edge_rounds):
+            for number in range(self._rounds.edge_rounds):
                 yield Timer(world.clock, 0, Phase.START + self._hub)
-                tasks = self._protocol.start_round(self, self.devices, draws.generator(self.round, self._hub, number))
-                if not tasks:  # waiting for a device could hold up all the other edges for ever
+                if not world.anyone_online(self.devices):  # waiting for one could hold up the other edges for ever
                     break
-                yield from self._protocol.finish_round(self, tasks)
-                tasks = []
+                yield from self._rounds.round(self, self.devices, draws.generator(self.round, self._hub, number))
             if self.applied and not (yield from self._relay(up=True)):
                 self._discard([], Outcome.LOST)
         except simpy.Interrupt:
-            for task in tasks:
+            for task in self.open:
                 task.cut(Outcome.LATE)
-            self._discard([task for task in tasks if task.arrived], Outcome.LATE)
+            self._discard([task for task in self.open if not task.settled], Outcome.LATE)
 
     def _discard(self, others: list[Task], outcome: Outcome) -> None:
         for task in [task for task, _ in self.applied] + others:
@@ -183,5 +184,5 @@ class Edge(Server):
             # What goes up is the difference from the model that the edge got. The cloud adds it to its own.
             self.model = world.learner.carry(self.model, message, (self._received, self._sent) if up else None)
             self._received = self.model
-            world.learner.settle(message, True, start / SECOND)
+            world.learner.delivered(message, True, start / SECOND)
         return not (message and message.lost)

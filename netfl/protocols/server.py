@@ -1,39 +1,56 @@
 """A server: it holds a model, hands out tasks, and applies their updates."""
 
+import typing
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar, Self
+
+from pydantic import model_validator
 
 from netfl.engine.clock import Inbox, Phase, Process, Timer
-from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
-from netfl.engine.time import ticks
-from netfl.errors import InputError
+from netfl.engine.time import SECOND, ticks
+from netfl.errors import InputError, under
 from netfl.network.layout import Site
+from netfl.protocols.pool import Pool
+from netfl.protocols.selection import SELECTIONS, Selection, UniformSelection
 from netfl.protocols.task import Task
 from netfl.protocols.world import World
-from netfl.scenario.settings import Settings
+from netfl.scenario.settings import Kinds, Settings
 from netfl.scenario.units import Delay
+
+
+class Stepping(typing.Protocol):
+    @property
+    def updates_per_step(self) -> int: ...
 
 
 class Protocol(Settings):
     counts_devices: ClassVar[tuple[str, ...]] = ()  # keys that cannot exceed the fleet
 
     kind: str
-    aggregation_time: Delay = 0.0
-    """Time that a server needs for each change of its model."""
     detection_delay: Delay = 0.0
-    """Time until the server learns that a task was lost."""
+    """Time until the server, or a peer, learns that a device has gone."""
 
     @property
     def draws_by_size(self) -> bool:
         return False
 
     @property
+    def listens(self) -> bool:
+        """It wants to know the training losses."""
+        return False
+
+    @property
+    def learned(self) -> str:
+        """The key, if any, that makes its timeline depend on learned numbers."""
+        return ""
+
+    @property
     def sites(self) -> list[Site]:
         """The edge servers that it needs."""
         return []
 
-    def updates_per_round(self, rule: Rule, devices: int) -> int:
+    def updates_per_round(self, rule: Stepping, devices: int) -> int:
         return rule.updates_per_step
 
     def check_fleet(self, devices: int) -> None:
@@ -44,38 +61,109 @@ class Protocol(Settings):
     def check_regions(self, sizes: list[int]) -> None:
         """Given how many devices each edge server has."""
 
-    def run(self, world: World, rule: Rule) -> Process:
+
+class Served(Protocol):
+    """With a server."""
+
+    selection: Annotated[Selection, Kinds(*SELECTIONS, base=Selection)] = UniformSelection()
+    """How devices are chosen."""
+    aggregation_time: Delay = 0.0
+    """Time that a server needs for each change of its model."""
+    server_sample_time: Delay | None = None
+    """Its time to train on one sample, for an algorithm that trains or validates there. Default: the fastest
+    device's."""
+
+    @model_validator(mode="after")
+    def _selects(self) -> Self:
+        with under("selection"):
+            self.selection.check_protocol(self.kind)
+        return self
+
+    @property
+    def draws_by_size(self) -> bool:
+        return self.selection.by_size
+
+    @property
+    def listens(self) -> bool:
+        return self.selection.listens
+
+    @property
+    def learned(self) -> str:
+        return "selection" * self.selection.learned
+
+    def run(self, world: World) -> Process:
         raise NotImplementedError
 
 
-class Server:
-    def __init__(self, world: World, rule: Rule, protocol: Protocol) -> None:
-        self.world, self.rule = world, rule
+class Desk:
+    """Where tasks come from, and where they report: a server, or a node that works for itself."""
+
+    def __init__(self, world: World, detection_delay: float) -> None:
+        self.world, self.rule = world, world.rule
         self.model = world.model
         self.round = 0  # rounds completed
         self.accepted = 0  # updates applied
         self.inbox = Inbox(world.clock)  # tasks that have ended
-        self._aggregation_ticks = ticks(protocol.aggregation_time)
-        self.detection_ticks = ticks(protocol.detection_delay)
+        self.detection_ticks = ticks(detection_delay)
+
+    @property
+    def now(self) -> int:
+        return self.world.clock.now
+
+    @property
+    def stage(self) -> int:
+        return self.world.stage
+
+    def withholds(self, task: Task) -> bool:
+        """At the end of its compute."""
+        return False
+
+
+class Server(Desk):
+    def __init__(self, world: World, protocol: Served, pool: Pool | None = None) -> None:
+        super().__init__(world, protocol.detection_delay)
+        self.pool = pool or Pool(world, protocol.selection)
+        self.pool.server = self
+        self.open: list[Task] = []  # of the round at hand
+        self._protocol, self._aggregation_ticks = protocol, ticks(protocol.aggregation_time)
+        self.may_withhold = self.rule.may_withhold or protocol.selection.may_withhold
+
+    def withholds(self, task: Task) -> bool:
+        return self.may_withhold and not (self.rule.uploads(task, self) and self.pool.uploads(task))
+
+    def receive(self, task: Task) -> bool:
+        """Whether an ended task has brought an update to apply."""
+        self.pool.observe(task)
+        if task.arrived and task.withheld:
+            if not self.pool.predict(task):
+                task.settle(Outcome.WITHHELD)
+        elif task.arrived and not self.rule.accept(task, self):
+            task.settle(Outcome.REJECTED)
+        return not task.settled
 
     def aggregate(self, updates: Sequence[Task]) -> Process:
         """End a round. Without updates the model stays, and the round still counts."""
         weights = []
         if updates:
-            yield from self.take_time()
-            weights = self.rule.weigh(updates)
-            self.model = self.world.learner.aggregate(self.model, updates, weights)
+            yield from self.take_time(self.rule.server_samples(len(updates)))
+            weights = self.rule.weigh(updates, self)
+            self.model = self.rule.aggregate(updates, weights, self)
         self.conclude(zip(updates, weights, strict=True))
 
-    def take_time(self) -> Process:
+    def take_time(self, samples: float = 0) -> Process:
         """What a change of the model costs."""
-        if self._aggregation_ticks:
-            yield Timer(self.world.clock, self._aggregation_ticks, Phase.APPLY)
+        delay, given = self._aggregation_ticks, self._protocol.server_sample_time
+        if samples:
+            delay += round(
+                samples * (self.world.compute.fastest_sample(self.world.workload) if given is None else given * SECOND)
+            )
+        if delay:
+            yield Timer(self.world.clock, delay, Phase.APPLY)
 
     def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
         """The model now holds these updates, at these weights."""
         for task, weight in applied:
-            task.settle(Outcome.AGGREGATED, weight)
-            self.accepted += 1
+            task.settle(Outcome.WITHHELD if task.withheld else Outcome.AGGREGATED, weight)
+            self.accepted += not task.withheld
         self.round += 1
         self.world.publish(self.model, self.round, self.accepted)

@@ -1,7 +1,7 @@
 """Synchronous rounds."""
 
-from itertools import islice
-from typing import Annotated, Literal, Self
+from collections.abc import Generator
+from typing import Any, Literal, Self
 
 import numpy as np
 import simpy
@@ -9,20 +9,19 @@ from numpy.typing import NDArray
 from pydantic import model_validator
 
 from netfl.engine.clock import Clock, Phase, Process, Timer
-from netfl.engine.learner import Rule
 from netfl.engine.log import Outcome
 from netfl.engine.random import Stream
 from netfl.engine.time import NEVER, ticks
 from netfl.errors import InputError
-from netfl.protocols.selection import SELECTIONS, Selection, SelectionBySize, UniformSelection
-from netfl.protocols.server import Protocol, Server
+from netfl.protocols.selection import UniformSelection
+from netfl.protocols.server import Served, Server, Stepping
 from netfl.protocols.task import Task
 from netfl.protocols.world import World
-from netfl.scenario.settings import Count, Kinds
+from netfl.scenario.settings import Count, Fraction
 from netfl.scenario.units import Delay, Duration
 
 
-class Rounds(Protocol):
+class Rounds(Served):
     """How a server runs one round."""
 
     counts_devices = ("clients_per_round", "invite")
@@ -31,23 +30,24 @@ class Rounds(Protocol):
     """Updates that a round waits for. Default: all devices."""
     invite: Count | None = None
     """Over-selection: invite this many, take the first `clients_per_round`, and cut the rest as `surplus`."""
-    selection: Annotated[Selection, Kinds(*SELECTIONS)] = UniformSelection()
-    """How devices are drawn."""
     deadline: Duration | None = None
     """Measured from the round's start."""
     stragglers: Literal["drop", "partial"] | None = None
     """At the deadline, `drop` (the default) cuts every open task; `partial` has devices upload their whole steps."""
     grace: Delay | None = None
     """With `partial`: further time for uploads. Default: the deadline again."""
+    straggler_share: Fraction | None = None
+    """FedProx's experiment: this share of each round's devices does a uniform number of its epochs (or steps), from 1
+    up. `stragglers` says whether they are dropped or kept."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.has_deadline:
-            self.refuse("stragglers", "grace", because="without a deadline")
+            self.refuse(*["stragglers"] * (self.straggler_share is None), "grace", because="without a deadline")
         if self.stragglers != "partial":
             self.refuse("grace", because='unless stragglers = "partial"')
         if self.clients_per_round is None:
-            self.refuse("invite", *["selection"] * self.draws_by_size, because="without clients_per_round")
+            self.refuse("invite", *["selection"] * self._chooses, because="without clients_per_round")
         elif self.invite and self.invite < self.clients_per_round:
             raise InputError(f"must be at least clients_per_round, which is {self.clients_per_round}", "invite")
         return self
@@ -57,40 +57,58 @@ class Rounds(Protocol):
         return self.deadline is not None
 
     @property
-    def draws_by_size(self) -> bool:
-        return isinstance(self.selection, SelectionBySize)
+    def _chooses(self) -> bool:
+        """Its selection does nothing but choose, and so nothing at all if everyone is invited."""
+        return not (
+            isinstance(self.selection, UniformSelection) or self.selection.may_withhold or self.selection.python
+        )
 
-    def updates_per_round(self, rule: Rule, devices: int) -> int:
+    def updates_per_round(self, rule: Stepping, devices: int) -> int:
         return self.clients_per_round or devices
 
     def check_fleet(self, devices: int) -> None:
         super().check_fleet(devices)
-        if self.draws_by_size and (self.invite or self.clients_per_round) == devices:
+        self.selection.check_fleet(self.invite or self.clients_per_round or devices, devices)
+        if self._chooses and (self.invite or self.clients_per_round) == devices:
             raise InputError("has no effect when every device is invited", "protocol.selection")
 
-    def start_round(self, server: Server, devices: NDArray[np.int64], rng: np.random.Generator) -> list[Task]:
-        """Invite among the devices that are online: all of them, if they are too few."""
-        availability, samples = server.world.availability, server.world.workload.samples
-        if (wanted := self.invite or self.clients_per_round) is None:
-            chosen = list(filter(availability.online, availability.not_known_offline(devices).tolist()))
-        else:
-            # One ranking of the whole fleet pairs the variants' cohorts. When most devices are offline, reading on
-            # would cost a pass over them all, so the rest is drawn from those not known to be.
-            ranked = islice(self.selection.rank(devices, samples, rng), tries := 16 * wanted + 256)
-            chosen = list(islice(filter(availability.online, ranked), wanted))
-            if len(chosen) < wanted and len(devices) > tries:
-                others = np.setdiff1d(availability.not_known_offline(devices), chosen, assume_unique=True)
-                chosen += islice(
-                    filter(availability.online, self.selection.rank(others, samples, rng)), wanted - len(chosen)
-                )
-        return [Task(server, device) for device in sorted(chosen)]
+    def round(self, server: Server, devices: NDArray[np.int64], rng: np.random.Generator) -> Process:
+        pool = server.pool
+        pool.begin(rng, self.invite or self.clients_per_round or len(devices), self)
+        if server.rule.surveys:
+            server.rule.surveyed((yield from pool.probe(pool.online(devices))), server)
+        yield from self.selection.prepare(devices, pool)
+        everyone = not (self.invite or self.clients_per_round or self.selection.python)
+        chosen = sorted(pool.online(devices) if everyone else pool.choose(devices))
+        if not chosen and server.world.anyone_online(devices):
+            server.world.give_up(f"the selection {self.selection.kind} chose nobody")
+            yield simpy.Event(server.world.clock)
+        updates = yield from self.collect(server, self.start(server, chosen))
+        yield from server.aggregate(updates)
 
-    def finish_round(self, server: Server, tasks: list[Task]) -> Process:
-        deadlines, updates = self._deadlines(server.world.clock, tasks), []
+    def start(self, server: Server, devices: list[int]) -> list[Task]:
+        tasks = [Task(server, device, server.pool.probed.get(device)) for device in devices]
+        server.pool.probed = {}
+        if self.straggler_share:
+            rng = Stream(server.world.fleet.seed, "stragglers").generator(
+                server.accepted * (self.kind != "sync"), server.round
+            )
+            for index in rng.permutation(len(tasks))[round(len(tasks) * (1 - self.straggler_share)) :]:
+                tasks[index].straggle(rng.random(), dropped=self.stragglers != "partial")
+        if server.may_withhold:  # the server will ask about each in turn, and they had better be trained together
+            for task in tasks:
+                task.order_training()
+        return tasks
+
+    def collect(self, server: Server, tasks: list[Task]) -> Generator[simpy.Event, Any, list[Task]]:
+        """Wait for the tasks, and return those whose updates count."""
+        deadlines, updates, server.open = self._deadlines(server.world.clock, tasks), [], tasks
         try:
             for _ in tasks:
                 task = yield server.inbox.get()
-                if task.arrived:
+                if task.arrived and task.is_probe:
+                    updates.append(task)
+                elif not task.is_probe and server.receive(task):
                     updates.append(task)
                     if len(updates) == self.clients_per_round:
                         for other in tasks:
@@ -98,7 +116,7 @@ class Rounds(Protocol):
         finally:
             for deadline in deadlines:
                 deadline.cancel()
-        yield from server.aggregate(updates)
+        return updates
 
     def _deadlines(self, clock: Clock, tasks: list[Task]) -> list[Timer]:
         def hand_in(_: object) -> None:
@@ -123,13 +141,11 @@ class Sync(Rounds):
 
     kind: Literal["sync"] = "sync"
 
-    def run(self, world: World, rule: Rule) -> Process:
-        server, draws = Server(world, rule, self), Stream(world.fleet.seed, "selection")
+    def run(self, world: World) -> Process:
+        server, draws = Server(world, self), Stream(world.fleet.seed, "selection")
         while True:
             yield from until_online(world, world.eligible)
-            yield from self.finish_round(
-                server, self.start_round(server, world.eligible, draws.generator(server.round))
-            )
+            yield from self.round(server, world.eligible, draws.generator(server.round))
 
 
 def until_online(world: World, devices: NDArray[np.int64]) -> Process:

@@ -3,56 +3,105 @@
 It advances by callbacks, not as a SimPy process, because a run may hold millions of them.
 """
 
-from math import nan
+import math
+from bisect import bisect_right
 from typing import TYPE_CHECKING
 
 from netfl.devices.energy import Meter
-from netfl.engine.clock import Phase, Timer
-from netfl.engine.learner import Handle
+from netfl.engine.clock import Action, Clock, Phase, Timer
+from netfl.engine.learner import FORWARD, Handle
 from netfl.engine.log import Outcome
 from netfl.engine.time import NEVER, SECOND
 from netfl.network.channels import Message
 from netfl.network.transfers import Transfer
 
 if TYPE_CHECKING:
-    from netfl.protocols.server import Server
+    from netfl.protocols.server import Desk
+
+NUMBER_BYTES = 4  # a loss or a norm. It is sent uncoded, and always arrives.
+
+
+class Nothing:
+    """In place of a transfer, where there is nothing to send."""
+
+    def __init__(self, clock: Clock, device: int, arrive: Action) -> None:
+        self.cancel = Timer(clock, 0, Phase.ARRIVE + device, arrive).cancel
+
+    def drained_bytes(self) -> int:
+        return 0
 
 
 class Task:
-    """For a device that is online. It goes to its server's inbox when the server learns that it has ended."""
+    """For a device that is online. It goes to its server's inbox when the server learns that it has ended.
 
-    def __init__(self, server: "Server", device: int) -> None:
+    After a `probe`, the device still has the model, and downloads nothing.
+    """
+
+    is_probe = arrived = withheld = settled = _dropped = False
+    staleness = 0
+    result: Handle = None
+    download_end: int | None = None
+    compute_end: int | None = None
+    end: int | None = None
+    _computing: Timer | None = None
+    _detection: Timer | None = None
+    _down: Message | None = None
+    _up: Message | None = None
+    _size = _bytes_down = _bytes_up = 0
+    _resent = 0.0
+
+    def __init__(self, server: "Desk", device: int, probe: "tuple[Handle] | None" = None) -> None:
         self._server, self._world = server, (world := server.world)
-        self.device, self.number = device, world.open(self, device)
-        self.samples: int = world.workload.samples.item(device)
-        self.steps: int = world.workload.steps.item(device)
-        self.base, self.round, self._accepted = server.model, server.round, server.accepted
-        self.result: Handle = None
-        self.staleness = 0
-        self.arrived = False
+        self.device, self.stage, self._work = device, world.stage, world.workload
+        self.number = world.open_probe(self) if self.is_probe else world.open(self, device)
+        self.samples: int = self._work.samples.item(device)
+        self.steps = 0 if self.is_probe else server.rule.steps(device, self._work.steps.item(device), server)
+        self.passes = self._work.cost.passes
+        self.base, self.round, self.accepted = server.rule.send(server), server.round, server.accepted
+        self.received = probe[0] if probe else self.base
         self.start = now = world.clock.now
-        self.download_end: int | None = None
-        self.compute_end: int | None = None
-        self.end: int | None = None
         self._pace = world.compute.pace(device, self.number)
-        self._bytes = [0, 0]  # down, up
-        self._computing: Timer | None = None
-        self._detection: Timer | None = None
         leaves = world.availability.until(device)
         self._departure = (
             None if leaves == NEVER else Timer(world.clock, leaves - now, Phase.DEPART + device, self._lose)
         )
         self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
-        self._down = world.channels.message(device, self.number, False, self.round, now) if world.channels else None
-        self._up: Message | None = None
-        self._received = self.base
-        self.transfer: Transfer | None = world.network.send(
-            device, False, world.workload.message_bytes, self._downloaded, self._down
-        )
+        self.transfer: Transfer | None = self._download(0 if probe else self._work.cost.down)
+
+    def _download(self, models: float) -> Transfer:
+        if (first := self._work.cost.first_bytes) and not self._world.equipped[self.device] and not self.is_probe:
+            models += first / self._work.message_bytes
+        return self._send(False, models, self._downloaded)
+
+    def _upload(self) -> Transfer:
+        if self.withheld:
+            self._size = NUMBER_BYTES
+            return self._world.network.send(self.device, True, NUMBER_BYTES, self._uploaded, None)
+        return self._send(True, self._work.cost.up, self._uploaded)
+
+    def _send(self, up: bool, models: float, arrive: Action) -> Transfer:
+        world, message = self._world, None
+        self._size = round(models * self._work.message_bytes)
+        if not self._size:
+            return Nothing(world.clock, self.device, arrive)
+        if world.channels:
+            message = world.channels.message(self.device, self.number, up, self.round, world.clock.now, models)
+            self._size, (self._down, self._up) = message.size, (self._down, message) if up else (message, None)
+        return world.network.send(self.device, up, self._size, arrive, message)
+
+    @property
+    def trained_samples(self) -> int:
+        return self._work.step_samples(self.device, self.steps)
+
+    def straggle(self, draw: float, dropped: bool) -> None:
+        """Do only some of its epochs, or of its steps if they make no whole epochs."""
+        epoch = -(-self.samples // self._work.batch.item(self.device))
+        unit = 1 if self.steps % epoch else epoch
+        self.steps, self._dropped = unit * (1 + int(draw * (self.steps // unit))), dropped
 
     def order_training(self) -> None:
-        """Called early by a protocol that never shortens a task, so that a batch may take the order along."""
-        self.result = self._world.learner.train(self._received, self.device, self.number, self.steps, self._accepted)
+        """May be called early, so that a batch can take the order along."""
+        self.result = self._world.learner.train(self.received, self)
 
     def _downloaded(self, _: object) -> None:
         world, device = self._world, self.device
@@ -60,16 +109,20 @@ class Task:
             if message.lost:
                 return self._lose(None)
             if message.codings:
-                self._received, self.result = world.learner.carry(self.base, message), None
-        self._count(world.workload.message_bytes)
+                self.received, self.result = world.learner.carry(self.base, message), None
+        self._count(self._size)
         self.download_end = world.clock.now
+        world.equipped[device] |= not self.is_probe
         if self.meter:
             self.meter.next_phase()
-        duration = world.compute.duration(device, self._pace, self.steps)
+        duration = self._duration(self.steps)
         if world.compute.may_fail and (share := world.compute.fails_at(device, self.number)) < 1:
             self._computing = Timer(world.clock, int(share * duration) or 1, Phase.DEPART + device, self._lose)
         else:
             self._computing = Timer(world.clock, duration, Phase.ARRIVE + device, self._computed)
+
+    def _duration(self, steps: int) -> int:
+        return self._world.compute.duration(self._work, self.device, self._pace, steps, self.passes)
 
     def _computed(self, _: object = None) -> None:
         world = self._world
@@ -78,30 +131,40 @@ class Task:
             self.meter.next_phase()
         if self.result is None:
             self.order_training()
-        if world.channels:
-            self._up = world.channels.message(self.device, self.number, True, self.round, world.clock.now)
-        size = self._up.size if self._up else world.workload.message_bytes
-        self.transfer = world.network.send(self.device, True, size, self._uploaded, self._up)
+        world.learner.computed(self)
+        if self._dropped:
+            return self.cut(Outcome.LATE)
+        self.withheld = self.is_probe or self._server.withholds(self)
+        self.transfer = self._upload()
 
     def _uploaded(self, _: object) -> None:
         if message := self._up:
             if message.lost:
                 return self._lose(None)
             self.result = self._world.learner.carry(self.result, message)
-        self._count(message.size if message else self._world.workload.message_bytes)
+        self._count(self._size)
         self._end()
         self.arrived, self.staleness = True, self._server.round - self.round
         self._server.inbox.deliver(self)
 
-    def on_own_link(self, drained: int) -> int:
-        message = self._up or self._down
-        return message.on_own_link(drained) if message else drained
+    def moving(self) -> tuple[int, int]:
+        """The bytes down and up that its open transfer has drained."""
+        assert self.transfer
+        drained = self.transfer.drained_bytes()
+        if self.compute_end is None:
+            return self._down.on_own_link(drained) if self._down else drained, 0
+        return 0, self._up.on_own_link(drained) if self._up else drained
 
     def _count(self, drained: int) -> None:
-        up, size = self.compute_end is not None, self.on_own_link(drained) if self._down else drained
-        self.transfer = None
-        self._bytes[up] = size
-        self._world.bytes[up] += size
+        self.transfer, up = None, self.compute_end is not None
+        if message := self._up if up else self._down:
+            drained = message.on_own_link(drained)
+            self._resent += message.resent_share * (self._world.clock.now - (self.compute_end or self.start))
+        if up:
+            self._bytes_up = drained
+        else:
+            self._bytes_down = drained
+        self._world.bytes[up] += drained
 
     def _end(self) -> None:
         self.end = self._world.clock.now
@@ -115,9 +178,9 @@ class Task:
             self.steps = 0
         elif self._computing:
             self._computing.cancel()
-            self._computing = None
+            self._computing, self.result = None, None
             elapsed = self._world.clock.now - self.download_end
-            self.steps = self._world.compute.steps_within(self.device, self._pace, elapsed)
+            self.steps = bisect_right(range(1, self.steps + 1), elapsed, key=self._duration)
 
     def hand_in(self) -> None:
         """Upload the whole steps done so far. With none, the task is late."""
@@ -157,16 +220,17 @@ class Task:
 
     def release(self) -> None:
         """Let go of its models."""
-        self.base = self._received = self.result = None
+        self.base = self.received = self.result = None
 
     def settle(self, outcome: Outcome, weight: float = 0.0) -> None:
         """Log what became of an ended task."""
+        world, accepted, self.settled = self._world, outcome is Outcome.AGGREGATED, True
         self.release()
-        for message in (self._down, self._up) if self._down else ():
-            if message:
-                self._world.learner.settle(message, outcome is Outcome.AGGREGATED, self.start / SECOND)
-        self._world.close(self, outcome)
-        self._world.log.add(
+        world.learner.settle(self, accepted)
+        for message in filter(None, (self._down, self._up)) if world.channels else ():
+            world.learner.delivered(message, accepted, self.start / SECOND)
+        world.close(self, outcome)
+        world.log.add(
             self.device,
             self.round,
             self.start,
@@ -177,6 +241,25 @@ class Task:
             self.staleness if self.arrived else -1,
             outcome,
             weight,
-            *self._bytes,
-            self.meter.joules() if self.meter else nan,
+            self._bytes_down,
+            self._bytes_up,
+            self.meter.joules() if self.meter else math.nan,
+            self._resent,
         )
+
+
+class Probe(Task):
+    """The device scores the model on its samples, or on one batch of them, and sends back the loss."""
+
+    is_probe = True
+
+    def __init__(self, server: "Desk", device: int, one_batch: bool) -> None:
+        super().__init__(server, device)
+        self._scored = self._work.batch.item(device) if one_batch else None
+        self.passes = FORWARD * (self._scored or self.samples) / self.samples
+
+    def _download(self, models: float) -> Transfer:
+        return super()._download(models or 1)
+
+    def order_training(self) -> None:
+        self.result = self._world.learner.loss(self.received, self.device, self.stage, self._scored)

@@ -8,12 +8,19 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from netfl.data.split import Split
+from netfl.engine.goals import Evaluation
 from netfl.engine.log import Outcome
+from netfl.engine.time import SECOND
 from netfl.protocols.world import World
+from netfl.results.fairness import fairness, forgetting, labels
 from netfl.scenario.schema import Scenario
 from netfl.training.learner import TorchLearner
+from netfl.training.setup import Setup
+from netfl.training.stacks import why_unstackable
 
 GENIE = "the genie decoder is a bound that no receiver can reach"
+METRICS = ("time_s", "round", "updates", "accuracy", "loss", "bytes_up", "bytes_down", "energy_j")
 OUTCOMES = [outcome.name.lower() for outcome in Outcome]
 
 
@@ -23,40 +30,54 @@ class Record:
     metrics: pd.DataFrame
     tasks: pd.DataFrame
     clients: pd.DataFrame
-    messages: pd.DataFrame
+    tables: dict[str, pd.DataFrame]  # those that only some runs have
     weights: dict[str, Tensor] | None
     details: dict[str, Any]  # for run.json
 
+    @property
+    def messages(self) -> pd.DataFrame:
+        return self.tables["messages"]
 
-def make_record(scenario: Scenario, world: World, schedules: list[dict[str, Any]]) -> Record:
-    columns = ["time_s", "round", "updates", "accuracy", "loss", "bytes_up", "bytes_down", "energy_j"]
-    metrics, tasks = pd.DataFrame(world.monitor.rows)[columns], _tasks(world)
-    clients, weights, path = _clients(world, tasks), None, "none: timing only"
-    messages, nmse = pd.DataFrame(), math.nan
-    if isinstance(learner := world.learner, TorchLearner):
-        clients["accuracy"], weights = learner.client_accuracy(world.model), learner.state_dict(world.model)
-        messages, nmse = pd.DataFrame(learner.carrier.report()), learner.carrier.update_nmse(world.fleet.size)
-        path = f"client by client: {why}" if (why := learner.trainer.unstackable) else "stacked"
-    last = world.monitor.rows[-1]
-    summary = {
+
+def make_record(
+    scenario: Scenario, world: World, setup: Setup, schedules: list[dict[str, Any]], notes: list[str]
+) -> Record:
+    evaluation, metrics, tasks = scenario.evaluation, pd.DataFrame(world.monitor.rows), _tasks(world)
+    metrics = metrics.reindex(columns=list(dict.fromkeys([*METRICS, evaluation.column, *metrics.columns])))
+    clients, weights, path = _clients(world, setup.split, tasks), None, "none: timing only"
+    findings, found = world.findings()
+    tables = {"messages": pd.DataFrame(), "labels": labels(setup.split, clients.weight.to_numpy())}
+    tables |= {name: pd.DataFrame(rows) for name, rows in found.items()}
+    nmse, learner = math.nan, world.learner
+    if trained := isinstance(learner, TorchLearner):
+        clients, weights = clients.assign(**learner.client_scores(world.stage)), learner.state_dict(world.model)
+        tables["messages"], nmse = pd.DataFrame(learner.carrier.report()), learner.carrier.update_nmse(world.fleet.size)
+        path = f"client by client: {why}" if (why := why_unstackable(setup.net)) else "stacked"
+    if scenario.stream:
+        findings["forgetting"] = forgetting(metrics, [start / SECOND for start in setup.stages.starts])
+    last: dict[str, float] = {evaluation.column: math.nan, **world.monitor.rows[-1]}
+    summary: dict[str, Any] = {
         "stop_reason": world.clock.stop_reason,
         "time_s": last["time_s"],
         "rounds": last["round"],
-        **{key: last[key] for key in ("updates", "accuracy", "loss")},
-        **_to_target(metrics, None if weights is None else scenario.evaluation.target_accuracy),
+        **{key: last[key] for key in ("updates", "accuracy", "loss", evaluation.column)},
+        **_to_target(metrics, evaluation, trained),
         **{key: last[key] for key in ("bytes_up", "bytes_down", "energy_j")},
         "bytes_relayed": world.relayed_bytes,
         "update_nmse": nmse,
         "tasks": len(tasks),
         "wasted_share": _wasted_share(tasks),
-        "note": "; ".join(_notes(world, tasks)),
+        **{key: last[key] for key in ("accuracy_std", "shared_accuracy", "consensus_distance") if key in last},
+        **findings,
+        **fairness(world, clients.accuracy.to_numpy(), clients.weight.to_numpy()),
+        "note": "; ".join(_notes(world, tasks) + notes),
     }
     details: dict[str, Any] = {"training": path, "message_bytes": world.workload.message_bytes}
-    if not world.layout.is_star:
+    if not (world.layout.is_star or scenario.serverless):
         details["server_at"] = world.layout.topology.ids[world.layout.hubs[0].node]
     if schedules:
         details["allocation"] = schedules
-    return Record(summary, metrics, tasks, clients, messages, weights, details)
+    return Record(summary, metrics, tasks, clients, tables, weights, details)
 
 
 def _tasks(world: World) -> pd.DataFrame:
@@ -65,10 +86,12 @@ def _tasks(world: World) -> pd.DataFrame:
     return tasks.astype(dict.fromkeys(("device", "round", "steps", "bytes_down", "bytes_up"), "int64"))
 
 
-def _clients(world: World, tasks: pd.DataFrame) -> pd.DataFrame:
+def _clients(world: World, split: Split, tasks: pd.DataFrame) -> pd.DataFrame:
     fleet, layout = world.fleet, world.layout
     nodes = pd.Index(layout.topology.ids)
     edges = np.array([-1, *(hub.node for hub in layout.hubs[1:])])
+    joules = np.bincount(tasks.device, tasks.energy_j, fleet.size) + 0 * fleet.compute_power  # or unknown
+    joules[list(world.energy.serving)] += list(world.energy.serving.values())
     return pd.DataFrame(
         {
             "device": np.arange(fleet.size),
@@ -77,11 +100,12 @@ def _clients(world: World, tasks: pd.DataFrame) -> pd.DataFrame:
             "edge": pd.Categorical.from_codes(edges[layout.hub], nodes),
             **fleet.columns(),
             "erasure": _erasures(world),
-            "samples": world.workload.samples,
+            **({} if world.groups is None else {"true_group": world.groups}),
+            "samples": split.samples,
             "tasks": np.bincount(tasks.device, minlength=fleet.size),
             "aggregated": np.bincount(tasks.device[tasks.outcome == "aggregated"], minlength=fleet.size),
             "weight": np.bincount(tasks.device, tasks.weight, fleet.size),
-            "energy_j": np.bincount(tasks.device, tasks.energy_j, fleet.size) + 0 * fleet.compute_power,  # or unknown
+            "energy_j": joules,
             "accuracy": math.nan,
         }
     )
@@ -95,24 +119,32 @@ def _erasures(world: World) -> np.ndarray:
     return erasures
 
 
-def _to_target(metrics: pd.DataFrame, target: float | None) -> dict[str, float]:
-    reached = (metrics.accuracy >= (target or math.inf)).to_numpy()
+def _to_target(metrics: pd.DataFrame, evaluation: Evaluation, trained: bool) -> dict[str, Any]:
+    reached = evaluation.reached(metrics[evaluation.column]).to_numpy()
     stays = np.logical_and.accumulate(reached[::-1])[::-1]
+    target = evaluation.aim if trained else math.nan
 
-    def first(column: str, rows: Any) -> float:
-        return float(metrics[column].iloc[rows.argmax()]) if rows.any() else math.nan
+    def first(values: pd.Series, rows: Any) -> float:
+        return float(values.iloc[rows.argmax()]) if rows.any() else math.nan
 
     return {
-        "target_accuracy": target or math.nan,
-        "time_to_target_s": first("time_s", reached),
-        "time_to_stay_s": first("time_s", stays),
-        "updates_to_target": first("updates", reached),
+        "metric": evaluation.column,
+        "goal": evaluation.direction,
+        "target": target,
+        "target_accuracy": target if evaluation.column == "accuracy" else math.nan,
+        "time_to_target_s": first(metrics.time_s, reached),
+        "time_to_stay_s": first(metrics.time_s, stays),
+        "updates_to_target": first(metrics.updates, reached),
+        "bytes_to_target": first(metrics.bytes_up + metrics.bytes_down, reached),
+        "energy_to_target_j": first(metrics.energy_j, reached),
     }
 
 
 def _wasted_share(tasks: pd.DataFrame) -> float:
-    """Of compute time. Tasks that the stop cut short count on neither side: nothing is known of their fate."""
-    computing = (tasks.compute_end_s.fillna(tasks.end_s) - tasks.download_end_s)[tasks.outcome != "unfinished"]
+    """Of the time spent training. Tasks that the stop cut short count on neither side: nothing is known of their
+    fate."""
+    computing = tasks.compute_end_s.fillna(tasks.end_s) - tasks.download_end_s
+    computing = computing[(tasks.outcome != "unfinished") & (tasks.outcome != "probe")]
     return float(computing[tasks.outcome != "aggregated"].sum() / total) if (total := computing.sum()) else math.nan
 
 
@@ -123,9 +155,8 @@ def _notes(world: World, tasks: pd.DataFrame) -> list[str]:
     if idle := world.fleet.size - len(world.eligible):
         notes.append(f"{idle:,} of {world.fleet.size:,} devices hold no samples and got no task")
     if cut_off := world.layout.unreachable:
-        notes.append(
-            f"{cut_off:,} of {len(world.layout.topology.ids):,} nodes cannot reach the server and hold no device"
-        )
+        goal = "the rest" if world.layout.serverless else "the server"
+        notes.append(f"{cut_off:,} of {len(world.layout.topology.ids):,} nodes cannot reach {goal} and hold no device")
     if world.channels and any(medium.channel.decoder == "genie" for medium in world.channels.media.values()):
         notes.append(GENIE)
     return notes

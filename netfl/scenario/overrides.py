@@ -12,21 +12,24 @@ Table = dict[str, Any]
 
 
 def merge(base: Any, override: Any, path: str = "", defaults: bool = True) -> Any:
-    """Key by key, except that a table whose `kind` or `dist` changes is replaced whole, and an alternative clears
-    its rivals. With `defaults`, a base without a kind is of the default kind."""
+    """Key by key, except that a table whose `kind`, `dist` or `python` changes is replaced whole, and an alternative
+    clears its rivals. With `defaults`, a base without a kind is of the default kind."""
     shape = shapes().get(path := "channel" if path == "devices.*.channel" else path)
     if isinstance(shape, Kinds):
         base, override = shape.spelt_out(base), shape.spelt_out(override)
-        if defaults and shape.default and isinstance(base, dict):
+        if defaults and shape.default and isinstance(base, dict) and "python" not in base:
             base = {shape.key: shape.default} | base
     if not (isinstance(base, dict) and isinstance(override, dict)):
         return override
-    for key in ("kind", "dist"):
+    for key in ("kind", "dist", "python"):
         if key in base and key in override and str(base[key]).lower() != str(override[key]).lower():
             return override
-    if ("dist" in base and "trace" in override) or ("trace" in base and "dist" in override):
-        return override
-    cleared = shape.superseded(base, override) - set(override) if isinstance(shape, type) else ()
+    for pair in (("dist", "trace"), ("kind", "python")):
+        if any(old in base and new in override and new not in base for old, new in (pair, pair[::-1])):
+            return override
+    if isinstance(shape, Kinds):
+        shape = shape.classes.get(str(base.get(shape.key)).lower())
+    cleared = shape.superseded(base, override) - set(override) if shape else ()
     merged = {key: value for key, value in base.items() if key not in cleared}
     for key, value in override.items():
         inner = f"{path}.*" if f"{path}.*" in shapes() else f"{path}.{key}".lstrip(".")

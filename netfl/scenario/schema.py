@@ -1,5 +1,6 @@
 """The settings of one run, and the rules that span its tables."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Annotated, Any, Self, get_args, get_origin
@@ -7,23 +8,32 @@ from typing import Annotated, Any, Self, get_args, get_origin
 from pydantic import Field, model_validator
 
 from netfl.algorithms import ALGORITHMS
+from netfl.algorithms.averaging import Averaging
 from netfl.algorithms.base import Algorithm
 from netfl.algorithms.fedavg import FedAvg
+from netfl.algorithms.weights import ByValidation, Equal
 from netfl.channel.compression import Compression
 from netfl.channel.settings import Channel
+from netfl.checkpoint import Checkpoint
 from netfl.data.sources import Data
+from netfl.data.stages import TaskStream
 from netfl.devices.groups import DeviceGroup
-from netfl.engine.monitor import MOST_EVALUATIONS, Evaluation, Stop
+from netfl.engine.goals import MOST_EVALUATIONS, Evaluation, Stop
 from netfl.errors import InputError, under
 from netfl.network.settings import NetworkSettings
 from netfl.protocols.asynchronous import Async
+from netfl.protocols.dpsgd import Dpsgd
+from netfl.protocols.gossip import Gossip
 from netfl.protocols.hierarchical import Hierarchical
-from netfl.protocols.server import Protocol
+from netfl.protocols.nodes import Serverless
+from netfl.protocols.pens import Pens
+from netfl.protocols.server import Protocol, Served
 from netfl.protocols.synchronous import Sync
 from netfl.scenario.distributions import Spread
 from netfl.scenario.files import Files
 from netfl.scenario.settings import Kinds, Settings, Shape, check_name
 from netfl.training.models import MODELS, ModelSettings
+from netfl.training.own_model import OwnModel
 from netfl.training.settings import Training
 
 MOST_DEVICES = 10_000_000
@@ -31,16 +41,18 @@ MOST_DEVICES = 10_000_000
 
 class Scenario(Settings):
     data: Data = Data()
-    model: Annotated[ModelSettings, Kinds(*MODELS)]
+    model: Annotated[ModelSettings, Kinds(*MODELS, OwnModel)]
+    stream: TaskStream | None = None
     training: Training = Training()
     devices: Annotated[dict[str, DeviceGroup], Field(min_length=1)]
     network: NetworkSettings = NetworkSettings()
     channel: Channel | None = None
     compression: Compression | None = None
-    protocol: Annotated[Protocol, Kinds(Sync, Async, Hierarchical, default="sync")] = Sync()
-    algorithm: Annotated[Algorithm, Kinds(*ALGORITHMS, default="fedavg")] = FedAvg()
+    protocol: Annotated[Protocol, Kinds(Sync, Async, Hierarchical, Dpsgd, Gossip, Pens, default="sync")] = Sync()
+    algorithm: Annotated[Algorithm, Kinds(*ALGORITHMS, default="fedavg", base=Algorithm)] = FedAvg()
     stop: Stop
     evaluation: Evaluation = Evaluation()
+    checkpoint: Checkpoint = Checkpoint()
 
     @property
     def size(self) -> int:
@@ -50,14 +62,52 @@ class Scenario(Settings):
     def _consistent(self) -> Self:
         for name in self.devices:
             check_name(name, "devices")
-        if (kind := self.protocol.kind) not in self.algorithm.protocols:
-            fitting = ", ".join(cls.model_fields["kind"].default for cls in ALGORITHMS if kind in cls.protocols)
-            problem = f"{self.algorithm.kind} does not run under the {kind} protocol; these do: {fitting}"
-            raise InputError(problem, "algorithm.kind")
+        self._check_pairing()
+        if self.stream:
+            self._check_stream()
+        if self.stop.at_target and math.isnan(self.evaluation.aim):
+            raise InputError("needs evaluation.target", "stop.at_target")
+        if self.stop.accuracy and self.data.task == "regression":
+            raise InputError("has no meaning for regression; set evaluation.target and stop.at_target", "stop.accuracy")
         every = self.evaluation.every
         if isinstance(every, float) and (self.stop.time or 0) / every > MOST_EVALUATIONS:
             raise InputError(f"would evaluate more than {MOST_EVALUATIONS:,} times", "evaluation.every")
         return self
+
+    @property
+    def serverless(self) -> bool:
+        return isinstance(self.protocol, Serverless)
+
+    @property
+    def own_models(self) -> bool:
+        """Each device is scored with a model of its own."""
+        return self.serverless or self.algorithm.personalised
+
+    def _check_pairing(self) -> None:
+        protocol, algorithm, kind = self.protocol, self.algorithm, self.protocol.kind
+        if kind not in algorithm.protocols:
+            fitting = ", ".join(cls.model_fields["kind"].default for cls in ALGORITHMS if kind in cls.protocols)
+            problem = f"{algorithm.kind} does not run under the {kind} protocol; these do: {fitting}"
+            raise InputError(problem, "algorithm.kind")
+        with under("algorithm"):
+            algorithm.check_protocol(kind)
+        if self.serverless and self.compression and self.compression.error_feedback:
+            raise InputError("has no meaning without a server: peers send models", "compression.error_feedback")
+        if isinstance(protocol, Served) and getattr(protocol.selection, "missing", "drop") != "drop":
+            validates = isinstance(getattr(algorithm, "weights", None), ByValidation)
+            if validates or not algorithm.plain_updates:
+                problem = f'must be "drop" with {algorithm.kind}, whose updates hold more than a prediction could'
+                raise InputError(problem, "protocol.selection.missing")
+        if (most := algorithm.most_rounds) and (self.stop.rounds or most) > most:
+            raise InputError(f"must be at most {most} for {algorithm.kind}", "stop.rounds")
+
+    def _check_stream(self) -> None:
+        if self.own_models or self.algorithm.virtual or self.data.task == "regression":
+            raise InputError("needs one global classifier, with an output for each class", "stream")
+        if self.stop.accuracy or not math.isnan(self.evaluation.aim):
+            raise InputError("rules out a target, which the first few classes would reach", "stream")
+        if not self.stop.time:
+            raise InputError("is required with a stream of classes, which arrive by time", "stop.time")
 
     def resolved(self, files: Files) -> Self:
         """With the defaults that one table takes from another, or from a file."""
@@ -68,17 +118,25 @@ class Scenario(Settings):
         if (size := sum(group.count for group in devices.values())) > MOST_DEVICES:
             raise InputError(f"the fleet has {size:,} devices; the limit is {MOST_DEVICES:,}", "devices")
         self.protocol.check_fleet(size)
-        algorithm = self.algorithm
-        if self.protocol.draws_by_size and "weights" not in algorithm.model_fields_set:
-            algorithm = algorithm.model_copy(update={"weights": "equal"})  # or size would count twice
-        target = self.evaluation.target_accuracy or self.stop.accuracy
+        algorithm, evaluation, regression = self.algorithm, self.evaluation, self.data.task == "regression"
+        if (
+            self.protocol.draws_by_size
+            and isinstance(algorithm, Averaging)
+            and "weights" not in algorithm.model_fields_set
+        ):
+            algorithm = algorithm.model_copy(update={"weights": Equal()})  # or size would count twice
+        if regression and not evaluation.metric:
+            with under("evaluation"):
+                evaluation.refuse("target_accuracy", because="on regression; set evaluation.target")
+            evaluation = evaluation.model_copy(update={"metric": "rmse"})
+        if evaluation.column == "accuracy" and evaluation.target is None:
+            evaluation = evaluation.model_copy(
+                update={"target_accuracy": evaluation.target_accuracy or self.stop.accuracy}
+            )
+        training = algorithm.local_training(self.training)
+        training = training.model_copy(update={"loss": training.loss or ("squared" if regression else "cross-entropy")})
         return self.model_copy(
-            update={
-                "devices": devices,
-                "algorithm": algorithm,
-                "training": algorithm.local_training(self.training),
-                "evaluation": self.evaluation.model_copy(update={"target_accuracy": target}),
-            }
+            update={"devices": devices, "algorithm": algorithm, "training": training, "evaluation": evaluation}
         )
 
 

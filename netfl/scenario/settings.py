@@ -14,11 +14,13 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     ValidationError,
+    ValidationInfo,
     model_serializer,
     model_validator,
 )
 
-from netfl.errors import InputError, hint
+from netfl.errors import InputError, hint, under
+from netfl.scenario.code import UserCode, read_code
 
 T = TypeVar("T")
 MOST = 10**9
@@ -52,7 +54,7 @@ class Settings(BaseModel):
             if isinstance(value, str) and _is_word(field.annotation):
                 value = value.strip().lower()
             # TOML has no null, and a variant must be able to take back a deadline.
-            if not (field.default is None and value in (None, "none")):
+            if not (field.default is None and (value is None or (isinstance(value, str) and value == "none"))):
                 given[key] = value
         if len(chosen := [key for key in cls.alternatives if key in given]) > 1:
             raise InputError(f"give only one of {' and '.join(chosen)}")
@@ -88,28 +90,65 @@ def _is_word(annotation: Any) -> bool:
     return any(get_origin(option) is Literal for option in (annotation, *get_args(annotation)))
 
 
-class Kinds:
-    """Marks a field whose table is one of several classes, named by its `kind`."""
+class Extensible(Settings):
+    """A kind of component that users may write too."""
 
-    def __init__(self, *classes: type[Settings], default: str | None = None, key: str = "kind") -> None:
+    model_config = ConfigDict(validate_default=True)  # so that a user's default may be "5 s"
+
+    kind: str
+    python: UserCode | None = None
+    """Your own class, as `"file.py:Name"`, in place of a `kind`. The other keys are then its fields."""
+
+
+class Kinds:
+    """Marks a field whose table is one of several classes, named by its `kind`, or a user's subclass of `base`."""
+
+    def __init__(
+        self,
+        *classes: type[Settings],
+        default: str | None = None,
+        key: str = "kind",
+        base: type[Extensible] | None = None,
+    ) -> None:
         self.classes = {cls.model_fields[key].default: cls for cls in classes}
-        self.default, self.key = default, key
+        self.default, self.key, self.base = default, key, base
 
     def spelt_out(self, table: Any) -> Any:
-        """`"iid"` is short for `{ kind = "iid" }`."""
+        """`"iid"` is short for `{ kind = "iid" }`, and `"rule.py:Mine"` for `{ python = "rule.py:Mine" }`."""
+        if callable(table) or (isinstance(table, str) and ".py:" in table.lower()):
+            return {"python": table}
         return {self.key: table} if isinstance(table, str) and table != "none" else table
 
-    def read(self, table: Any) -> Settings:
+    def read(self, table: Any, info: ValidationInfo | None = None) -> Settings:
+        if isinstance(table, Settings) and type(table) in self.classes.values():
+            return table
         if not isinstance(table := self.spelt_out(table), dict):
             raise InputError(f"must be a table with a {self.key}, not {reprlib.repr(table)}")
-        if (given := table.get(self.key, self.default)) is None:
+        if info and self.base and "python" in table:
+            return self._users(self.base, table, info)
+        given = table.get(self.key, "python" if "python" in table and "python" in self.classes else self.default)
+        if not self.classes:
+            raise InputError('is required: a class of your own, as "file.py:Name"', "python")
+        if given is None:
             raise InputError(f"is required; choose from {', '.join(self.classes)}", self.key)
         if (name := str(given).strip().lower()) not in self.classes:
             raise InputError(f"{reprlib.repr(given)} is unknown; {hint(name, self.classes)}", self.key)
-        return self.classes[name].model_validate(table | {self.key: name})
+        return self.classes[name].model_validate(table | {self.key: name}, context=info and info.context)
+
+    def _users(self, base: type[Extensible], table: dict[str, Any], info: ValidationInfo) -> Settings:
+        with under("python"):
+            cls = (code := read_code(table["python"], info)).value
+            if not (isinstance(cls, type) and issubclass(cls, base)):
+                raise InputError(f"{code.name} must be a subclass of netfl.{base.__name__}")
+        inherited = cls.model_fields["kind"]
+        kind = cls.__name__ if inherited.is_required() else inherited.default
+        if table.get("kind", kind) != kind:
+            raise InputError("give only one of kind and python")
+        return cls.model_validate(table | {"kind": kind, "python": code}, context=info.context)
 
     def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        return handler.generate_schema(Annotated[Any, PlainValidator(self.read), PlainSerializer(Settings.as_table)])
+        reader = PlainValidator(lambda table, info: self.read(table, info))
+        return handler.generate_schema(Annotated[Any, reader, PlainSerializer(Settings.as_table)])
 
 
 Shape = Kinds | type[Settings]

@@ -1,7 +1,7 @@
-"""Which samples each client of a stack sees at each step."""
+"""A task's local training, what comes of it, and which samples each client of a stack sees at each step."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +11,27 @@ from netfl.data.dataset import Ints
 
 
 class Job(NamedTuple):
-    """One task's local training."""
+    """Its inputs are the start model, then the offset if it has one, then any models that the rule refers to."""
 
     rows: Ints  # the device's samples
     batch: int
     steps: int
     lr: float
     seed: int
+    mu: float = 0.0  # adds mu (y - start) to the gradient
+    offset: str = ""  # a constant vector is added to the "gradient", or to the "step" that the optimiser makes of it
+    noise: float = 0.0  # on the features
+    rule: Any = None  # a `local.LocalRule`; default: plain descent
+    classes: int | None = None  # the outputs past these are masked
+
+
+class Delta(NamedTuple):
+    """An update."""
+
+    parameters: Tensor  # the difference from the start model
+    buffers: Tensor  # never a difference
+    extra: tuple[Tensor, ...] = ()  # further vectors that travel with it
+    report: Mapping[str, Any] = {}  # numbers that come with it, too small to charge for
 
 
 def shuffled(job: Job) -> Ints:
@@ -30,8 +44,10 @@ def shuffled(job: Job) -> Ints:
     return rows.reshape(-1, job.batch)[: job.steps]
 
 
-def stacked_batches(jobs: Sequence[Job], scale: Tensor, divisor: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each step, `[clients, batch]` sample numbers and the weight of each in the loss.
+def stacked_batches(
+    jobs: Sequence[Job], scale: Tensor, divisor: int | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """For each step, `[clients, batch]` sample numbers, the weight of each in the loss, and which are not padding.
 
     Jobs come longest first, so the stack only shrinks. Padding repeats one of the client's samples at weight zero.
     """
@@ -47,7 +63,8 @@ def stacked_batches(jobs: Sequence[Job], scale: Tensor, divisor: int | None) -> 
     sizes = real.sum(1)
     weights = torch.from_numpy(real * (scales / (divisor or sizes)).astype(scales.dtype)[:, None])
     samples = torch.from_numpy(np.where(real, rows, rows[:, :1]))
-    for start, count, width in zip(
-        first.tolist(), active.tolist(), np.maximum.reduceat(sizes, first).tolist(), strict=True
-    ):
-        yield samples[start : start + count, :width], weights[start : start + count, :width]
+    widths = np.maximum.reduceat(sizes, first)
+    padded, mask = np.minimum.reduceat(sizes, first) < widths, torch.from_numpy(real)
+    for start, count, width, pads in zip(*(part.tolist() for part in (first, active, widths, padded)), strict=True):
+        part = slice(start, start + count), slice(width)
+        yield samples[part], weights[part], mask[part] if pads else None

@@ -15,9 +15,11 @@ from netfl.channel.quantizer import Values
 from netfl.engine.learner import Parcel
 from netfl.engine.orders import Order
 from netfl.engine.random import Stream
+from netfl.training.batches import Delta
 from netfl.training.net import State
 
-Key = tuple[int, int, bool]
+Key = tuple[Any, ...]
+Sent = State | Delta
 
 
 class Carrier:
@@ -26,10 +28,10 @@ class Carrier:
         self._residuals: dict[int, Order[Values]] = {}  # error feedback, by device
         # For each update on its way: the residual if it is refused, and if it is accepted.
         self._pending: dict[Key, tuple[Order[Values] | None, Order[Values]]] = {}
-        self._reports: dict[Key, list[dict[str, Any]]] = {}
+        self.reports: dict[Key, list[dict[str, Any]]] = {}
         self._accepted: list[tuple[Key, float]] = []
 
-    def carry(self, sent: Order[State], parcel: Parcel, bases: tuple[Order[State], ...]) -> Order[State]:
+    def carry(self, sent: Order[Any], parcel: Parcel, bases: tuple[Order[State], ...]) -> Order[Any]:
         if parcel.compression and parcel.compression.error_feedback:
             # The residual leaves with the update, so that a second update in the same buffer does not send it again.
             old = self._residuals.pop(parcel.key[0], None)
@@ -49,38 +51,42 @@ class Carrier:
             held = self._residuals.get(device := parcel.key[0])
             self._residuals[device] = Order(np.add, held, residual) if held else residual
 
-    def _compressed(self, key: Key, compression: Compression, x: Values) -> Values:
+    def _flat(self, sent: Sent) -> tuple[Values, list[int]]:
+        """All the vectors of a message in a row, and the sizes of its tensors."""
+        vectors, whole = (sent.parameters, *sent.extra), len(sent.parameters)
+        sizes = [size for v in vectors for size in (*self._sizes, len(v) - whole) if size]
+        return (torch.cat(vectors) if sent.extra else sent.parameters).numpy(), sizes
+
+    def _compressed(self, key: Key, compression: Compression, x: Values, sizes: list[int]) -> Values:
         if not np.isfinite(x).all():
             return np.full_like(x, np.nan)
-        return compression.apply(x, self._sizes, self._draws.generator(*key))
+        return compression.apply(x, sizes, self._draws.generator(*key))
 
-    def _with_feedback(
-        self, key: Key, compression: Compression, update: State, *residual: Values
-    ) -> tuple[State, Values]:
-        x = sum(residual, update.parameters.numpy())
-        received = self._compressed(key, compression, x)
-        self._reports[key] = [{"nmse": _nmse(received, x)}]
+    def _with_feedback(self, key: Key, compression: Compression, sent: Sent, *residual: Values) -> tuple[Sent, Values]:
+        x, sizes = self._flat(sent)
+        received = self._compressed(key, compression, x := sum(residual, x), sizes)
+        self.reports[key] = [{"nmse": _nmse(received, x)}]
         with np.errstate(invalid="ignore"):
-            return State(torch.from_numpy(received), update.buffers), x - received
+            return _holding(sent, received), x - received
 
     def _damaged(
-        self, key: Key, compression: Compression | None, codings: list[Coding], sent: State, *bases: State
-    ) -> State:
-        x = (sent.parameters - bases[0].parameters if bases else sent.parameters).numpy()
-        received, hops = self._compressed(key, compression, x) if compression else x, []
+        self, key: Key, compression: Compression | None, codings: list[Coding], sent: Sent, *bases: State
+    ) -> Sent:
+        x, sizes = self._flat(sent._replace(parameters=sent.parameters - bases[0].parameters) if bases else sent)
+        received, hops = self._compressed(key, compression, x, sizes) if compression else x, []
         with np.errstate(over="ignore", invalid="ignore"):  # the next evaluation will say that the run has diverged
             for coding in codings:
-                received, used = coding.apply(received, self._sizes)
+                received, used = coding.apply(received, sizes)
                 hops.append(used | {"nmse": _nmse(received, x)})
-        self._reports[key] = hops or [{"nmse": _nmse(received, x)}]
-        parameters = torch.from_numpy(received)
-        return State(parameters + bases[1].parameters if bases else parameters, sent.buffers)
+        self.reports[key] = hops or [{"nmse": _nmse(received, x)}]
+        arrived = _holding(sent, received)
+        return arrived._replace(parameters=arrived.parameters + bases[1].parameters) if bases else arrived
 
     def update_nmse(self, devices: int) -> float:
         """The mean over the devices' updates, plus that over the edge servers': an update passes through both."""
         tiers: dict[bool, list[float]] = {}
         for key in (key for key, _ in self._accepted if key[2]):
-            tiers.setdefault(key[0] < devices, []).append(self._reports[key][-1]["nmse"] if key in self._reports else 0)
+            tiers.setdefault(key[0] < devices, []).append(self.reports[key][-1]["nmse"] if key in self.reports else 0)
         return sum(sum(errors) / len(errors) for errors in tiers.values()) if tiers else math.nan
 
     def report(self) -> list[dict[str, Any]]:
@@ -88,8 +94,13 @@ class Carrier:
         return [
             {"sender": key[0], "start_s": start, "direction": "up" if key[2] else "down", "hop": number, **hop}
             for key, start in self._accepted
-            for number, hop in enumerate(self._reports.get(key, ()))
+            for number, hop in enumerate(self.reports.get(key, ()))
         ]
+
+
+def _holding(sent: Sent, values: Values) -> Sent:
+    parameters, *extra = torch.from_numpy(values).split([len(vector) for vector in (sent.parameters, *sent.extra)])
+    return sent._replace(parameters=parameters, extra=tuple(extra))
 
 
 def _nmse(received: Values, sent: Values) -> float:

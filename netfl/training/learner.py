@@ -1,66 +1,222 @@
 """The arithmetic's side of the seam: it turns the clock's requests into orders."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from operator import attrgetter
+from typing import Any, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from netfl.algorithms.base import Algorithm, weighted_sum
-from netfl.data.dataset import Ints
-from netfl.data.split import Split
-from netfl.engine.learner import Learner, Parcel, Score, Update
-from netfl.engine.orders import Batched, Order, resolve
-from netfl.engine.random import Stream
+from netfl.algorithms.base import Algorithm
+from netfl.devices.workload import Workload
+from netfl.engine.goals import Evaluation
+from netfl.engine.learner import Learner, Parcel, Score, Work
+from netfl.engine.orders import Order, resolve
+from netfl.engine.tape import Tape
 from netfl.scenario.distributions import Floats
-from netfl.training.batches import Job
+from netfl.training.batches import Delta, Job
 from netfl.training.carrier import Carrier
-from netfl.training.evaluation import Evaluator
-from netfl.training.losses import LOSSES
-from netfl.training.net import Net, State
-from netfl.training.settings import Training
-from netfl.training.trainer import Trainer
+from netfl.training.client import Client
+from netfl.training.evaluation import Evaluator, Sheet
+from netfl.training.losses import Measure
+from netfl.training.net import State
+from netfl.training.setup import Setup
+from netfl.training.vectors import moved, summed, weighted_sum
+
+T = TypeVar("T")
+BLOW_UP = 1e6  # a loss this many times the first one (or 1, if that is more) has diverged, finite or not
+NO_TASK = 2**48  # keys the draws of work that is none of a device's tasks
 
 
 class TorchLearner(Learner):
     def __init__(
-        self, net: Net, split: Split, batch: Ints, training: Training, algorithm: Algorithm, per_client: bool, seed: int
+        self,
+        setup: Setup,
+        workloads: Sequence[Workload],
+        algorithm: Algorithm,
+        evaluation: Evaluation,
+        metric: Measure,
+        tape: Tape,
     ) -> None:
-        self._net, self._split, self._batch, self._training, self._algorithm = net, split, batch, training, algorithm
-        self._shuffles = Stream(seed, "batches")
-        self.trainer = Trainer(net, split.dataset.train, training, algorithm.mu)
-        self.carrier = Carrier(net.sizes, seed)
-        self._evaluator = Evaluator(net, split, LOSSES[training.loss], per_client)
+        self.setup, self._workloads, self._algorithm, self.tape = setup, workloads, algorithm, tape
+        self.carrier = Carrier(setup.net.sizes, setup.seed)
+        self.told: dict[str, float] = {}  # numbers that the server sends along with its model
+        self._evaluator = Evaluator(setup, evaluation, metric, algorithm.module)
+        self._initial: Order[State] = Order(lambda: setup.net.initial, ledger=tape.ledger)
+        self._private: dict[int, Any] = {}
+        self._paired: dict[int, Any] = {}
+        self._open: dict[tuple[int, int], tuple[Any, Any]] = {}  # what tasks would change of those two
+        self._held: dict[int, Order[State]] = {}
+        self._due: list[Order[Any]] = []
+        self._changes = 0  # of the devices' own models
+        self._scored: tuple[Order[State], int, int] | None = None
+        self._sheet: Order[Sheet]
+        self._own: dict[int, Order[list[float]]] = {}
+        self._loss_limit = math.nan
+        self._probes = count()
 
-    def initial(self) -> Order[State]:
-        return Order(lambda: self._net.initial)
+    def initial(self, device: int | None = None) -> Order[State]:
+        return self._initial if device is None else Order(lambda _: self.setup.fresh(device), self._initial)
 
-    def train(self, model: Order[State], device: int, task: int, steps: int, accepted: int) -> Order[State]:
-        lr, seed = self._training.step_size(accepted), self._shuffles.bits(device, task)
-        return Order(
-            Batched(self.trainer, Job(self._split.rows(device), self._batch.item(device), steps, lr, seed)), model
+    def client(
+        self, model: Order[State], device: int, stage: int, task: int = NO_TASK, steps: int = 0, accepted: int = 0
+    ) -> Client:
+        setup, work = self.setup, self._workloads[stage]
+        job = Job(
+            setup.stages.rows(device, stage),
+            work.batch.item(device),
+            steps or work.steps.item(device),
+            setup.training.step_size(accepted),
+            setup.stream("batches").bits(device, task),
+            self.told.get("mu", self._algorithm.mu),
+            noise=setup.split.noise(device),
+            rule=self._algorithm,
+            classes=setup.stages.classes(stage),
         )
+        kept = self._private.get(device), self._paired.get(device)
+        return Client(setup, self.ask, model, self._initial, job, device, stage, kept, self.told)
 
-    def aggregate(self, model: Order[State], updates: Sequence[Update], weights: Sequence[float]) -> Order[State]:
-        return self._algorithm.aggregate(model, updates, weights)
+    def train(self, model: Order[State], task: Work) -> Order[Delta]:
+        client = self.client(model, task.device, task.stage, task.number, task.steps, task.accepted)
+        update = self._algorithm.work(client)
+        if client.private is not None or client.paired is not None:
+            self._open[task.device, task.number] = client.private, client.paired
+        return update
 
-    def average(self, models: Sequence[Order[State]], weights: Sequence[float]) -> Order[State]:
-        return weighted_sum(models[0], models, weights)
+    def computed(self, task: Work) -> None:
+        if new := self._open.get((task.device, task.number)):
+            self._commit(self._private, task.device, new[0])
+
+    def settle(self, task: Work, accepted: bool) -> None:
+        if (new := self._open.pop((task.device, task.number), None)) and accepted:
+            self._commit(self._paired, task.device, new[1])
+
+    def hold(self, device: int, model: Order[State]) -> None:
+        self._commit(self._held, device, model)
+
+    def _commit(self, kept: dict[int, Any], device: int, value: Any) -> None:
+        if value is not None:
+            kept[device] = value
+            self._changes += 1
+            self._due += [part for part in (value if isinstance(value, tuple) else [value]) if isinstance(part, Order)]
+
+    def loss(self, model: Order[State], device: int, stage: int, samples: int | None = None) -> Order[float]:
+        client = self.client(model, device, stage)
+        if samples is None:
+            return client.loss()
+        rng = self.setup.stream("probes").generator(device, next(self._probes))
+        return client.loss(rng.permutation(client.job.rows)[:samples])
+
+    def report(self, update: Order[Delta]) -> Order[Any]:
+        return Order(attrgetter("report"), update)
+
+    def apply(self, function: Callable[..., Any], *handles: Order[Any]) -> Order[Any]:
+        return Order(lambda *values: function(*map(_plain, values)), *handles)
+
+    def as_update(self, vector: Order[Any], model: Order[State]) -> Order[Delta]:
+        return Order(lambda v, m: Delta(torch.from_numpy(v).to(m.parameters.dtype), m.buffers), vector, model)
+
+    def updated(self, model: Order[State], *updates: Order[Delta]) -> Order[State]:
+        mean = weighted_sum(model, updates, [1 / len(updates)] * len(updates)) if len(updates) > 1 else updates[0]
+        return Order(moved, model, mean)
+
+    def average(self, models: Sequence[Order[State]], weights: Sequence[float] | Order[Any]) -> Order[State]:
+        if isinstance(weights, Order):
+            return Order(summed, weights, *models)
+        return Order(partial(summed, weights), *models)
 
     def carry(
-        self, sent: Order[State], parcel: Parcel, bases: tuple[Order[State], Order[State]] | None = None
-    ) -> Order[State]:
+        self, sent: Order[Any], parcel: Parcel, bases: tuple[Order[State], Order[State]] | None = None
+    ) -> Order[Any]:
         return self.carrier.carry(sent, parcel, bases or ())
 
-    def settle(self, parcel: Parcel, accepted: bool, start: float) -> None:
+    def delivered(self, parcel: Parcel, accepted: bool, start: float) -> None:
         self.carrier.settle(parcel, accepted, start)
 
-    def flush(self, model: Order[State], spare: Iterable[Order[State]]) -> None:
-        resolve(model, spare)
+    def keep_up(self, handle: Order[Any]) -> None:
+        self._due.append(handle)
 
-    def score(self, model: Order[State]) -> Score:
-        return self._evaluator.score(resolve(model))
+    def value(self, order: Order[T]) -> T:
+        """Only inside a question."""
+        return order.value if order.done else resolve(order, self.spare(), self._due)
 
-    def client_accuracy(self, model: Order[State]) -> Floats:
-        return self._evaluator.client_accuracy(resolve(model))
+    def ask(self, function: Callable[..., T], *orders: Order[Any]) -> T:
+        def question() -> T:
+            if waiting := [order for order in orders if not order.done] or self._due[-1:]:
+                self._due += waiting
+                resolve(waiting[-1], self.spare(), self._due)
+            return function(*(order.value for order in orders))
+
+        answer = self.tape.ask(question)
+        self._due.clear()  # in a replay, nothing ran
+        return answer
+
+    def flush(self, model: Order[State]) -> None:
+        self.ask(lambda _: None, model)
+
+    def values(self, handles: Sequence[Order[Any]]) -> list[Any]:
+        return list(self.ask(lambda *values: values, *handles))
+
+    def score(self, model: Order[State], stage: int) -> Score:
+        if self._scored != (
+            model,
+            stage,
+            changes := self._changes * (self._algorithm.personalised or bool(self._held)),
+        ):
+            self._scored = model, stage, changes
+            self._order_scores(model, stage)
+        values, finite = self.ask(partial(self._scores, stage), self._sheet, *self._own.values())
+        if math.isnan(self._loss_limit):
+            self._loss_limit = BLOW_UP * max(values["loss"], 1)
+        untested = len(self.setup.stages.starts) > 1 and math.isnan(values["accuracy"])
+        return Score(dict(values), not (finite and (values["loss"] < self._loss_limit or untested)))
+
+    def _order_scores(self, model: Order[State], stage: int) -> None:
+        self._sheet = self._evaluator.sheet(self.shared(model), stage)
+        if self._held:
+            own = iter(self._held.items())
+        else:
+            devices = np.flatnonzero(self._workloads[stage].samples).tolist() if self._algorithm.personalised else ()
+            own = ((device, self._algorithm.personal(self.client(model, device, stage))) for device in devices)
+        self._own = {device: scores for device, m in own if (scores := self._evaluator.own(device, m, stage))}
+
+    def shared(self, model: Order[State]) -> Order[State]:
+        """The server's model, or without a server the mean of the nodes'."""
+        return self.average(list(held.values()), [1 / len(held)] * len(held)) if (held := self._held) else model
+
+    def _scores(self, stage: int, sheet: Sheet, *own: list[float]) -> tuple[dict[str, float], bool]:
+        values = self._evaluator.shared(sheet, stage)
+        if own:
+            values |= self._evaluator.mean(own) | {"shared_accuracy": values["accuracy"]}
+        if self._held:
+            values["consensus_distance"] = _spread([model.value.parameters for model in self._held.values()])
+        return values, sheet["_finite"]
+
+    def client_scores(self, stage: int) -> dict[str, Floats]:
+        """At the last evaluation."""
+        if own := self._own:
+            return self._evaluator.finish(self._evaluator.table({device: own[device].value for device in own}))
+        return self._evaluator.finish(self._evaluator.clients(self._sheet.value, stage))
 
     def state_dict(self, model: Order[State]) -> dict[str, Tensor]:
-        return self._net.state_dict(resolve(model))
+        module = self._algorithm.module(state := resolve(self.shared(model)))
+        return dict(module.state_dict()) if module else self.setup.net.state_dict(state)
+
+
+def _plain(value: Any) -> Any:
+    return value.parameters.numpy(force=True) if isinstance(value, State | Delta) else value
+
+
+def _spread(vectors: list[Tensor]) -> float:
+    """The root mean square of their distances from their mean."""
+    mean, squares = torch.zeros_like(vectors[0], dtype=torch.float64), 0.0
+    for vector in vectors:
+        mean.add_(vector)
+    mean = mean.div_(len(vectors)).to(vectors[0].dtype)
+    for vector in vectors:
+        squares += float(torch.dist(vector, mean)) ** 2
+    return math.sqrt(squares / len(vectors))

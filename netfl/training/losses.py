@@ -1,19 +1,115 @@
-"""Losses, one value a sample."""
+"""Losses and metrics: functions of a model's outputs and the targets."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+from netfl.data.dataset import Dataset
+from netfl.errors import InputError
+from netfl.scenario.code import Code, users_errors
+from netfl.training.net import seeded
+
+TRIAL_SAMPLES = 256
 
 
-def cross_entropy(scores: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(scores, labels, reduction="none")
+@dataclass(frozen=True)
+class Measure:
+    function: Callable[[Tensor, Tensor], Any]
+    per_sample: bool = True  # a user's function may give one number for a whole batch instead
+    finish: Callable[[float], float] = float  # applied to the mean
+
+    def each(self, outputs: Tensor, targets: Tensor, real: Tensor | None = None) -> Tensor:
+        """`[clients, batch]`. A function of a whole batch gives its value to each of the client's samples."""
+        if self.per_sample:
+            values = torch.as_tensor(self.function(outputs.flatten(0, 1), targets.flatten(0, 1)))
+            return (values.flatten(1).mean(1) if values.ndim > 1 else values).view(outputs.shape[:2])
+        masks = [slice(None)] * len(outputs) if real is None else real
+        values = torch.stack([self._whole(o[m], t[m]) for o, t, m in zip(outputs, targets, masks, strict=True)])
+        return values[:, None].expand(outputs.shape[:2])
+
+    def means(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """For each client. A function of a whole batch is shown the samples as often as their weights say."""
+        if self.per_sample:
+            return (self.each(outputs, targets).double().where(weights > 0, 0) * weights).sum(1)
+        means = []
+        for own, wanted, shares in zip(outputs, targets, weights, strict=True):
+            count = int(shares.count_nonzero())
+            rows = torch.searchsorted(shares.cumsum(0), (torch.arange(count, dtype=shares.dtype) + 0.5) / count)
+            means.append(self._whole(own[rows], wanted[rows]).double())
+        return torch.stack(means)
+
+    def _whole(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return torch.as_tensor(self.function(outputs, targets)).reshape(())
 
 
-def squared(scores: Tensor, labels: Tensor) -> Tensor:
-    return (scores - functional.one_hot(labels, scores.shape[1])).square().mean(1)
+def _errors(outputs: Tensor, targets: Tensor) -> Tensor:
+    return outputs - (targets if targets.is_floating_point() else functional.one_hot(targets, outputs.shape[1]))
 
 
-LOSSES: dict[str, Loss] = {"cross-entropy": cross_entropy, "squared": squared}
+def cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(outputs, labels, reduction="none")
+
+
+def sigmoid(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Against labels, or against a probability for each class."""
+    if not targets.is_floating_point():
+        targets = functional.one_hot(targets, outputs.shape[1]).to(outputs.dtype)
+    return functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(1)
+
+
+def squared(outputs: Tensor, targets: Tensor) -> Tensor:
+    return _errors(outputs, targets).square().mean(1)
+
+
+def absolute(outputs: Tensor, targets: Tensor) -> Tensor:
+    return _errors(outputs, targets).abs().mean(1)
+
+
+def correct(outputs: Tensor, labels: Tensor) -> Tensor:
+    best = outputs.max(1)
+    return (best.indices == labels) & best.values.isfinite()  # NaN predicts nothing
+
+
+def top5(outputs: Tensor, labels: Tensor) -> Tensor:
+    best = outputs.topk(min(5, outputs.shape[1]))
+    return ((best.indices == labels[:, None]) & best.values.isfinite()).any(1)
+
+
+def _exp(mean: float) -> float:
+    return math.inf if mean > 700 else math.exp(mean)
+
+
+MEASURES = {
+    "cross-entropy": Measure(cross_entropy),
+    "sigmoid": Measure(sigmoid),
+    "squared": Measure(squared),
+    "absolute": Measure(absolute),
+    "accuracy": Measure(correct),
+    "top5": Measure(top5),
+    "perplexity": Measure(cross_entropy, finish=_exp),
+    "rmse": Measure(squared, finish=math.sqrt),
+    "mae": Measure(absolute),
+}
+
+
+def measure(given: str | Code, dataset: Dataset, outputs: int, differentiable: bool = False) -> Measure:
+    """The user's function is tried on made-up outputs, to see which sort it is and that it works."""
+    if isinstance(given, str):
+        if dataset.regression and MEASURES[given].function not in (squared, absolute):
+            raise InputError(f"{given} needs labels, which regression lacks")
+        return MEASURES[given]
+    y = dataset.train.y
+    targets = torch.from_numpy(y[np.linspace(0, len(y) - 1, TRIAL_SAMPLES).astype(int)])
+    with seeded(0), users_errors(), torch.enable_grad():
+        value = torch.as_tensor(given.value(torch.rand(len(targets), outputs, requires_grad=differentiable), targets))
+    if value.numel() != 1 and value.shape[0] != len(targets):
+        raise InputError(f"must return one number, or one for each sample, not the shape {tuple(value.shape)}")
+    if differentiable and not value.requires_grad:
+        raise InputError("must return a tensor that has a gradient")
+    return Measure(given.value, per_sample=value.numel() != 1)

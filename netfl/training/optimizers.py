@@ -4,6 +4,7 @@ An optimiser aims each slot's gradient at a target before the first step, and fi
 """
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +15,30 @@ from netfl.training.settings import Training
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
+class Terms(NamedTuple):
+    """What an algorithm adds to each client's descent."""
+
+    anchors: list[Tensor]
+    mu: list[float]  # the gradient gains mu (y - anchor)
+    offsets: list[Tensor] | None = None
+    after: bool = False  # the offsets are added to the optimiser's step, so that momentum does not amplify them
+
+
 class Optimizer:
     """SGD with momentum: the gradient lands in the momentum buffer."""
 
-    def __init__(self, slots: list[Slot], anchors: list[Tensor], lr: Tensor, training: Training, mu: float) -> None:
-        self.slots, self.anchors, self.lr, self.mu = slots, anchors, lr, mu
-        self.shrink = training.weight_decay + mu
+    def __init__(self, slots: list[Slot], terms: Terms, lr: Tensor, training: Training) -> None:
+        self.slots, self.lr = slots, lr
+        self.mu: Any = terms.mu[0] if len(set(terms.mu)) == 1 else lr.new_tensor(terms.mu)
+        self.shrink = training.weight_decay + self.mu
         self.loss_scale = torch.ones_like(lr)  # for each client
         self._aim(training)
+        # Beside shrink * y, the gradient gains pull * anchor. An offset is folded in, to save a pass at each step.
+        self.anchors, self._pull, self._after = terms.anchors, -self.mu, terms.offsets
+        if terms.offsets and (not terms.after or isinstance(self, PlainSgd)):
+            for offset, anchor in zip(terms.offsets, terms.anchors, strict=True):
+                _add(offset, anchor, -self.mu)
+            self.anchors, self._pull, self._after = terms.offsets, 1.0, None
 
     def _aim(self, training: Training) -> None:
         for slot in self.slots:
@@ -31,32 +48,44 @@ class Optimizer:
         """The clients past these have finished."""
         for slot in self.slots:
             slot.value, slot.target = slot.value[:clients], slot.target[:clients]
-        self.anchors, self.lr = [anchor[:clients] for anchor in self.anchors], self.lr[:clients]
+        self.lr = self.lr[:clients]
 
     def step(self) -> None:
         for index, (slot, anchor) in enumerate(zip(self.slots, self.anchors, strict=True)):
-            if self.shrink:
-                slot.target.add_(slot.value, alpha=self.shrink)
-            if self.mu:
-                slot.target.sub_(anchor, alpha=self.mu)
-            self._move(index, slot, self.lr.view(-1, *[1] * (anchor.ndim - 1)))
+            _add(slot.target, slot.value, self.shrink)
+            _add(slot.target, anchor, self._pull)
+            self._move(index, slot, per_client(self.lr, anchor))
+            if self._after:
+                _add(slot.value, self._after[index], -self.lr)
 
     def _move(self, index: int, slot: Slot, lr: Tensor) -> None:
         slot.value.addcmul_(slot.target, lr, value=-1)
+
+
+def per_client(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def _add(total: Tensor, term: Tensor, scale: float | Tensor) -> None:
+    """For the clients that are still in `total`."""
+    if isinstance(scale, Tensor):
+        total.addcmul_(term[: len(total)], per_client(scale[: len(total)], term))
+    elif scale:
+        total.add_(term[: len(total)], alpha=scale)
 
 
 class PlainSgd(Optimizer):
     """The gradient lands in the weights, already scaled: y = (1 - lr (decay + mu)) y - lr g + lr mu x."""
 
     def _aim(self, training: Training) -> None:
-        self.loss_scale, self._pull = -self.lr, self.mu * float(self.lr[0])
+        self.loss_scale, self._lr = -self.lr, float(self.lr[0])
         for slot in self.slots:
-            slot.target, slot.decay = slot.value, 1 - self.shrink * float(self.lr[0])
+            slot.target, slot.decay = slot.value, 1 - float(self.shrink) * self._lr
 
     def step(self) -> None:
         if self._pull:
             for slot, anchor in zip(self.slots, self.anchors, strict=True):
-                slot.value.add_(anchor, alpha=self._pull)
+                _add(slot.value, anchor, -self._pull * self._lr)
 
 
 class Adam(Optimizer):
@@ -78,10 +107,9 @@ class Adam(Optimizer):
         slot.value.addcmul_(move, lr, value=-root / (1 - BETA1**self._steps))
 
 
-def make_optimizer(
-    slots: list[Slot], anchors: list[Tensor], lr: list[float], training: Training, mu: float
-) -> Optimizer:
-    shrink = training.weight_decay + mu
-    one_decay = not shrink or (len(set(lr)) == 1 and shrink * lr[0] < 1)  # a matrix product takes a single one
-    kind = Adam if training.optimizer == "adam" else PlainSgd if one_decay and not training.momentum else Optimizer
-    return kind(slots, anchors, torch.tensor(lr, dtype=slots[0].value.dtype), training, mu)
+def make_optimizer(slots: list[Slot], terms: Terms, lr: list[float], training: Training) -> Optimizer:
+    shrink = training.weight_decay + max(terms.mu)
+    alike = len(set(lr)) == len(set(terms.mu)) == 1  # a matrix product takes a single decay
+    plain = not training.momentum and (not (shrink or terms.offsets) or (alike and shrink * lr[0] < 1))
+    kind = Adam if training.optimizer == "adam" else PlainSgd if plain else Optimizer
+    return kind(slots, terms, slots[0].value.new_tensor(lr), training)

@@ -8,9 +8,11 @@ from pydantic import Field, PlainValidator, model_validator
 
 from netfl.data.dataset import Ints
 from netfl.errors import InputError
+from netfl.scenario.code import Code, Named, UserCode
 from netfl.scenario.settings import MOST, Count, Fraction, Kinds, Settings
 
 MOST_STEPS = 10**7
+LOSSES = ("cross-entropy", "sigmoid", "squared", "absolute")
 Coefficient = Annotated[float, Field(ge=0, le=1e35)]  # must fit a 32-bit float
 
 
@@ -96,8 +98,11 @@ class Training(Settings):
     """Of SGD."""
     weight_decay: Annotated[float, Field(ge=0, le=1e3)] = 0.0
     """An L2 term added to the gradient."""
-    loss: Literal["cross-entropy", "squared"] = "cross-entropy"
-    """`squared` is the mean squared error against the one-hot label."""
+    loss: Annotated[str | Code | None, Named(*LOSSES)] = None
+    """`cross-entropy` (the default), `sigmoid` (one for each class, summed), `squared` (the default for regression) or
+    `absolute`, against the target or the one-hot label; or your own `f(outputs, targets)`, as `"file.py:name"`."""
+    augment: UserCode | None = None
+    """Your own `f(x)`, as `"file.py:name"`, applied to every training batch."""
     scale_short_batches: bool = False
     """A batch of b < `batch_size` samples takes b / `batch_size` of a step, as in FedBuff's experiments."""
 

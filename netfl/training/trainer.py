@@ -1,53 +1,64 @@
 """The training loop. There is only this one."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from netfl.data.dataset import Samples
-from netfl.training.batches import Job, stacked_batches
-from netfl.training.losses import LOSSES
-from netfl.training.net import Net, State, seeded
-from netfl.training.optimizers import make_optimizer
+from netfl.engine.random import Stream
+from netfl.errors import InputError
+from netfl.training.batches import Delta, Job, stacked_batches
+from netfl.training.local import Batch, Local
+from netfl.training.losses import Measure
+from netfl.training.net import Net, seeded
+from netfl.training.optimizers import Terms, make_optimizer
 from netfl.training.settings import Training
-from netfl.training.stacks import Single, Stack, Stacked, why_unstackable
+from netfl.training.stacks import Stack, make_stack
 
 STACK_VALUES = 4_000_000  # weights and activations in one stack; beyond the processor's cache, wider is slower
 MOST_CLIENTS = 256
 
 
 class Trainer:
-    """Turns jobs and their start models into updates."""
+    """Turns jobs and their start models into updates. With `reports`, these say what the loss was."""
 
-    def __init__(self, net: Net, samples: Samples, training: Training, mu: float) -> None:
+    def __init__(
+        self, net: Net, samples: Samples, training: Training, loss: Measure, setup: Any = None, reports: bool = False
+    ) -> None:
         # glibc hands a freed block back to the system, and pays a fault for every page of the next one, unless it has
         # seen a larger block freed. Without this line half of a convolutional step is page faults.
         torch.empty(31 * 2**20, dtype=torch.uint8)
-        self._net, self._training, self._mu = net, training, mu
+        self._net, self._training, self._loss, self._setup, self._reports = net, training, loss, setup, reports
         self._x, self._y = torch.from_numpy(samples.x), torch.from_numpy(samples.y)
-        self._loss = LOSSES[training.loss]
         self._divisor = int(training.batch_size) if training.scale_short_batches else None
-        self.unstackable = why_unstackable(net)
-        self._stack: Stack = Single(net) if self.unstackable else Stacked(net)
+        self._stack = make_stack(net)
+        self._references: list[Stack] = []
+        self._draws = Stream(0, "local training")
         self.capacity = self._width(batch=0)
 
     def _width(self, batch: int) -> int:
         values = len(self._net.initial.parameters) + batch * self._net.activations
-        return 1 if self.unstackable else min(max(STACK_VALUES // values, 1), MOST_CLIENTS)
+        return min(max(STACK_VALUES // values, 1), MOST_CLIENTS, self._stack.most)
 
-    def run(self, jobs: Sequence[Job], models: Sequence[State]) -> list[State]:
-        updates: dict[int, State] = {}
-        for group in self._groups(jobs):
+    def run(self, jobs: Sequence[Job], inputs: Sequence[Sequence[Any]]) -> list[Delta]:
+        updates: dict[int, Delta] = {}
+        sorts: dict[object, list[int]] = {}
+        for i, job in enumerate(jobs):
+            sorts.setdefault((id(job.rule), job.offset, job.classes, len(inputs[i])), []).append(i)
+        for group in (group for members in sorts.values() for group in self._groups(jobs, members)):
             group.sort(key=lambda i: -jobs[i].steps)
-            with seeded(jobs[group[0]].seed), torch.enable_grad():  # only an unstacked model draws random numbers
-                trained = self._train([jobs[i] for i in group], [models[i] for i in group])
+            with seeded(jobs[group[0]].seed), torch.enable_grad():  # for an unstacked model's random numbers
+                trained = self._train([jobs[i] for i in group], [inputs[i] for i in group])
             updates.update(zip(group, trained, strict=True))
         return [updates[i] for i in range(len(jobs))]
 
-    def _groups(self, jobs: Sequence[Job]) -> Iterator[list[int]]:
+    def _groups(self, jobs: Sequence[Job], members: list[int]) -> Iterator[list[int]]:
         """Stacks that fit the budget, and in which padding at most doubles a batch that is worth trimming."""
         group: list[int] = []
-        for i in sorted(range(len(jobs)), key=lambda i: (-jobs[i].batch, -jobs[i].steps)):
+        for i in sorted(members, key=lambda i: (-jobs[i].batch, -jobs[i].steps)):
             widest = jobs[group[0]].batch if group else 0
             if len(group) == self._width(widest) or widest > 2 * jobs[i].batch + 32:
                 yield group
@@ -55,18 +66,70 @@ class Trainer:
             group.append(i)
         yield group
 
-    def _train(self, jobs: list[Job], models: list[State]) -> list[State]:
-        stack = self._stack
-        starts = stack.load(models)
+    def _train(self, jobs: list[Job], inputs: list[Sequence[Any]]) -> list[Delta]:
+        stack, rule, offset = self._stack, jobs[0].rule, jobs[0].offset
+        models, *others = zip(*inputs, strict=True)
+        offsets = stack.shaped(torch.stack(others.pop(0))) if offset else None
+        self._references += [make_stack(self._net, frozen=True) for _ in others[len(self._references) :]]
+        for frozen, references in zip(self._references, others, strict=False):
+            frozen.load(references)
+        starts = stack.load(models, [job.seed for job in jobs])
         weights = [slot.value for slot in stack.slots]
-        optimizer = make_optimizer(stack.slots, starts, [job.lr for job in jobs], self._training, self._mu)
-        for rows, shares in stacked_batches(jobs, optimizer.loss_scale, self._divisor):
-            if len(rows) < len(optimizer.lr):
-                optimizer.narrow(len(rows))
+        terms = Terms(starts, [job.mu for job in jobs], offsets, after=offset == "step")
+        optimizer = make_optimizer(stack.slots, terms, [job.lr for job in jobs], self._training)
+        local = Local(stack, optimizer, self._loss, jobs, self._references, self._setup, self._reports)
+        draws = [jobs, *(self._redrawn(jobs, draw) for draw in range(1, rule.draws if rule else 1))]
+        for batches in zip(*(self._batches(each, optimizer.loss_scale) for each in draws), strict=True):
+            if len(batches[0].x) < len(optimizer.lr):
+                optimizer.narrow(len(batches[0].x))
+            if rule:
+                rule.local_step(local, *batches)
+            else:
+                local.descend(local.losses(batches[0]), batches[0])
+            local.step += 1
+        moves = [_differences(ends, starts) for ends in (weights, local.moved_anchors) if ends]
+        return [
+            Delta(parameters, buffers, tuple(extra), report)
+            for buffers, report, parameters, *extra in zip(stack.buffers(), local.reports, *moves, strict=True)
+        ]
+
+    def _redrawn(self, jobs: list[Job], draw: int) -> list[Job]:
+        return [job._replace(seed=self._draws.bits(job.seed, draw)) for job in jobs]
+
+    def _batches(self, jobs: list[Job], scale: Tensor) -> Iterator[Batch]:
+        noisy = [(i, job, self._draws.generator(job.seed, 0)) for i, job in enumerate(jobs) if job.noise]
+        for step, (rows, shares, real) in enumerate(stacked_batches(jobs, scale, self._divisor)):
             flat = rows.flatten()
-            scores = stack.forward(self._x.index_select(0, flat).view(*rows.shape, *self._net.shape))
-            stack.backward(self._loss(scores.flatten(0, 1), self._y.index_select(0, flat)), shares.flatten())
-            optimizer.step()
-        differences = [(end - start).flatten(1).unbind() for end, start in zip(weights, starts, strict=True)]
-        # Each update gets storage of its own, or one that waits would keep the whole stack alive.
-        return [State(torch.cat(parts), stack.buffers()) for parts in zip(*differences, strict=True)]
+            x, y = self._x.index_select(0, flat).view(*rows.shape, -1), self._y.index_select(0, flat)
+            # A client draws for its own samples only, so that its numbers do not depend on who shares its stack.
+            sizes = [rows.shape[1]] * len(rows) if real is None else real.sum(1).tolist()
+            for i, job, rng in noisy:
+                if i < len(x):
+                    add_noise(x[i, : sizes[i]], job.noise, rng)
+            if self._training.augment:
+                self._augment(x, sizes, [self._draws.bits(job.seed, 0, step) for job in jobs])
+            yield Batch(x.view(*rows.shape, *self._net.shape), y.unflatten(0, rows.shape), shares, real)
+
+    def _augment(self, x: Tensor, sizes: list[int], seeds: list[int]) -> None:
+        assert self._training.augment
+        with seeded(0), torch.no_grad():
+            for own, size, seed in zip(x, sizes, seeds, strict=False):
+                torch.default_generator.manual_seed(seed)
+                given = own[:size].view(size, *self._setup.split.dataset.shape)
+                given.copy_(augmented(self._training.augment.value, given))
+
+
+def augmented(function: Any, x: Tensor) -> Tensor:
+    if not isinstance(changed := function(x), Tensor) or changed.shape != x.shape:
+        raise InputError(f"must return a tensor of the shape that it was given, {tuple(x.shape)}")
+    return changed
+
+
+def add_noise(x: Tensor, deviation: float, rng: np.random.Generator) -> None:
+    x.add_(torch.from_numpy(rng.standard_normal(x.shape, np.float32)), alpha=deviation)
+
+
+def _differences(ends: list[Tensor], starts: list[Tensor]) -> list[Tensor]:
+    """Each gets storage of its own, or an update that waits would keep the whole stack alive."""
+    parts = [(end - start).flatten(1).unbind() for end, start in zip(ends, starts, strict=True)]
+    return [torch.cat(own) for own in zip(*parts, strict=True)]

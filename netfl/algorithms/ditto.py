@@ -1,0 +1,36 @@
+"""Li, Hu, Beirami and Smith, ICML 2021."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from netfl.algorithms.averaging import Averaging
+from netfl.algorithms.base import ROUNDS, Mu
+from netfl.engine.learner import Cost
+from netfl.engine.orders import Order
+from netfl.training.batches import Delta
+from netfl.training.client import Client
+from netfl.training.net import State
+from netfl.training.setup import Setup
+
+
+class Ditto(Averaging):
+    """Beside FedAvg, each device trains a personal model that is pulled towards the global one (Li et al., 2021)."""
+
+    protocols, keeps = ROUNDS, "device: its personal model"
+
+    kind: Literal["ditto"] = "ditto"
+    pull: Mu = 1.0
+    """The paper's lambda. 0 makes the personal models purely local."""
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost(step=2)
+
+    def personal(self, client: Client) -> Order[State]:
+        return client.private or client.initial
+
+    def train(self, client: Client) -> Order[Delta]:
+        own = self.personal(client)
+        offset: Order[Tensor] = Order(lambda v, x: self.pull * (v.parameters - x.parameters), own, client.received)
+        client.private = client.trained(client.descend(own, offset, mu=self.pull, rule=None), own)
+        return client.descend()

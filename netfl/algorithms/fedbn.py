@@ -1,0 +1,59 @@
+"""Li, Jiang, Zhang, Kamp and Dou, ICLR 2021."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+from netfl.algorithms.averaging import Averaging
+from netfl.algorithms.base import SYNC
+from netfl.algorithms.views import Server, Update
+from netfl.engine.learner import Cost, Work
+from netfl.engine.orders import Order
+from netfl.training.batches import Delta
+from netfl.training.client import Client
+from netfl.training.net import Net, State
+from netfl.training.setup import Setup
+
+
+class FedBn(Averaging):
+    """Batch-norm layers stay on the device (Li et al., 2021). On a model without any, it is FedAvg."""
+
+    protocols, keeps = SYNC, "device: its batch-norm layers"
+
+    kind: Literal["fedbn"] = "fedbn"
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        sent = 1 - sum(int(mask.sum()) for mask in setup.net.norm_masks) / sum(map(len, setup.net.norm_masks))
+        return Cost(down=sent, up=sent)
+
+    def personal(self, client: Client) -> Order[State]:
+        own = client.private or Order(partial(_norms, client.setup.net), client.initial)
+        return Order(partial(_with_norms, client.setup.net), client.received, own)
+
+    def train(self, client: Client) -> Order[Delta]:
+        net, start = client.setup.net, self.personal(client)
+        update = client.descend(start)
+        client.private = Order(partial(_norms, net), client.trained(update, start))
+        return Order(
+            lambda delta: delta._replace(parameters=delta.parameters.masked_fill(net.norm_masks[0], 0)), update
+        )
+
+    def aggregate(
+        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+    ) -> Order[State]:
+        net = server.setup.net
+        return Order(
+            lambda x: _with_norms(net, x, _norms(net, net.initial)), super().aggregate(model, tasks, updates, server)
+        )
+
+
+def _norms(net: Net, model: State) -> State:
+    return State(model.parameters[net.norm_masks[0]], model.buffers[net.norm_masks[1]])
+
+
+def _with_norms(net: Net, model: State, norms: State) -> State:
+    parameters, buffers = net.norm_masks
+    return State(
+        model.parameters.masked_scatter(parameters, norms.parameters),
+        model.buffers.masked_scatter(buffers, norms.buffers),
+    )

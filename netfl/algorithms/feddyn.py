@@ -1,0 +1,100 @@
+"""Acar et al., "Federated Learning Based on Dynamic Regularization", ICLR 2021, and Gao et al., FedDC, CVPR 2022."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal, Self
+
+from pydantic import model_validator
+from torch import Tensor
+
+from netfl.algorithms.base import SYNC, Algorithm, Mu
+from netfl.algorithms.fednova import gradient_weight
+from netfl.algorithms.scaffold import mean_gradient, with_control, zeros
+from netfl.algorithms.views import Server, Update
+from netfl.engine.learner import Cost
+from netfl.engine.orders import Order
+from netfl.errors import InputError
+from netfl.training.batches import Delta
+from netfl.training.client import Client, attached
+from netfl.training.net import State
+from netfl.training.settings import Training
+from netfl.training.setup import Setup
+
+
+class Drifting(Algorithm):
+    """Each device keeps h, the sum of its differences, and the server adds the mean of all h to the mean model."""
+
+    protocols = SYNC
+    plain_updates = False
+
+    @model_validator(mode="after")
+    def _own_term(self) -> Self:
+        self.refuse("mu", because="here, where alpha sets the proximal term")
+        return self
+
+    @property
+    def unused(self) -> set[str]:
+        return {"mu"}
+
+    def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
+        return [1 / len(updates)] * len(updates)
+
+    def step(self, total: Tensor, server: Server) -> Tensor:
+        drift = server.state["drift"] = server.state.get("drift", 0) + total * (server.count / server.devices)
+        return server.model + total + drift
+
+
+def _drifted(drift: Tensor, update: Delta) -> Tensor:
+    return drift + update.parameters
+
+
+class FedDyn(Drifting):
+    """A regulariser that moves each client's optimum to the global one (Acar et al., 2021)."""
+
+    keeps = "server: mean drift; device: its drift"
+
+    kind: Literal["feddyn"] = "feddyn"
+    alpha: Mu = 0.01
+    """Clients add alpha / 2 |y - x + h|^2 to their loss, divided by their size over the mean size."""
+
+    def train(self, client: Client) -> Order[Delta]:
+        drift, alpha = client.paired or zeros(client), self.alpha / client.relative_size
+        update = client.descend(offset=Order(lambda h: alpha * h, drift), mu=alpha)
+        client.paired = Order(_drifted, drift, update)
+        return update
+
+
+class FedDc(Drifting):
+    """FedDyn's drift together with SCAFFOLD's controls (Gao et al., 2022)."""
+
+    keeps = "server: mean drift, c; device: its drift, its c"
+
+    kind: Literal["feddc"] = "feddc"
+    alpha: Mu = 0.01
+    """As in `feddyn`."""
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost(down=2, up=2)
+
+    def send(self, model: State, server: Server) -> State:
+        return with_control(model, server)
+
+    def train(self, client: Client) -> Order[Delta]:
+        (drift, own), size = client.paired or (zeros(client),) * 2, client.relative_size
+        correction: Order[Tensor] = Order(lambda x, c: x.extra[0] / size - c, client.received, own)
+        alpha = self.alpha / size
+        update = client.descend(offset=Order(lambda h, c: c + alpha * h, drift, correction), mu=alpha)
+        # Momentum stretches a step. Uncorrected, the controls would be stretched again in every round.
+        length = client.job.lr * gradient_weight(client.job.steps, client.setup.training.momentum, 0.0)
+        control: Order[Tensor] = Order(partial(mean_gradient, length), update, correction)
+        client.paired = Order(_drifted, drift, update), control
+        return attached(update, Order(lambda new, old: size * (new - old), control, own))
+
+    def local_training(self, training: Training) -> Training:
+        if training.optimizer != "sgd":
+            raise InputError("must be sgd: feddc reads a mean gradient from the difference", "training.optimizer")
+        return training
+
+    def step(self, total: Tensor, server: Server) -> Tensor:
+        server.state["control"] = server.state["control"].add(server.extra[0], alpha=server.count / server.devices)
+        return super().step(total, server)

@@ -1,0 +1,46 @@
+"""Wang, Liu, Liang, Joshi and Poor, "Tackling the Objective Inconsistency Problem", NeurIPS 2020."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal
+
+from netfl.algorithms.averaging import Averaging
+from netfl.algorithms.base import SYNC
+from netfl.algorithms.views import Server, Update
+from netfl.errors import InputError
+from netfl.training.settings import Training
+
+
+class FedNova(Averaging):
+    """Each difference is divided by the work behind it, so devices with more steps pull no harder (Wang et al.,
+    2020)."""
+
+    protocols = SYNC
+
+    kind: Literal["fednova"] = "fednova"
+
+    def local_training(self, training: Training) -> Training:
+        if training.optimizer != "sgd":
+            raise InputError(
+                "must be sgd: fednova cannot know the weight that adam gives a gradient", "training.optimizer"
+            )
+        if training.lr * self.mu >= 1:
+            raise InputError("times training.lr must be below 1 for fednova", "algorithm.mu")
+        return training
+
+    def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
+        shares, momentum = super().weigh(updates, server), server.setup.training.momentum
+        works = [gradient_weight(update.steps, momentum, update.lr * self.mu) for update in updates]
+        counted = [update.steps for update in updates] if self.mu else works
+        effective = sum(share * work for share, work in zip(shares, counted, strict=True))
+        return [effective * share / work for share, work in zip(shares, works, strict=True)]
+
+
+@lru_cache(4096)
+def gradient_weight(steps: int, momentum: float, pull: float) -> float:
+    """How far a constant gradient of 1 moves the optimiser, in steps."""
+    velocity = total = 0.0
+    for _ in range(steps):
+        velocity = momentum * velocity + 1 - pull * total
+        total += velocity
+    return total

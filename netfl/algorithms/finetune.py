@@ -1,0 +1,71 @@
+"""The two baselines of personalisation: FedAvg followed by fine-tuning, and training alone."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+
+from netfl.algorithms.averaging import Averaging, ServerStep
+from netfl.algorithms.base import ROUNDS, Algorithm
+from netfl.engine.learner import Cost
+from netfl.engine.orders import Order
+from netfl.training.batches import Delta
+from netfl.training.client import Client
+from netfl.training.local import Batch, Local
+from netfl.training.net import State
+from netfl.training.setup import Setup
+
+
+class FineTune(Averaging):
+    """FedAvg, scored after each device has trained a copy on its own data. Like all scoring, that takes no time."""
+
+    protocols = ROUNDS
+
+    kind: Literal["finetune"] = "finetune"
+    epochs: Annotated[int, Field(ge=0, le=1000)] = 1
+    """Of fine-tuning."""
+    lr: ServerStep | None = None
+    """Its step size. Default: `training.lr`."""
+    layers: Literal["all", "last"] = "all"
+    """`last` tunes only the last dense layer."""
+
+    @property
+    def needs_features(self) -> bool:
+        return super().needs_features or self.layers == "last"
+
+    def personal(self, client: Client) -> Order[State]:
+        if not self.epochs:
+            return client.received
+        job, rule = client.job, client.setup.once("last layer", _LastLayer) if self.layers == "last" else None
+        steps = self.epochs * -(-len(job.rows) // job.batch)
+        return client.trained(client.descend(steps=steps, lr=self.lr or client.setup.training.lr, mu=0.0, rule=rule))
+
+
+class _LastLayer:
+    draws = 1
+
+    def local_step(self, local: Local, batch: Batch, *more: Batch) -> None:
+        tuned = local.shaped(local.setup.net.head_mask)
+        frozen = [(weight, weight.clone()) for weight, mask in zip(local.weights, tuned, strict=True) if not mask.any()]
+        local.descend(local.losses(batch), batch)
+        for weight, before in frozen:
+            weight.copy_(before)
+
+
+class LocalOnly(Algorithm):
+    """Each invited device trains a model of its own, and nothing is sent."""
+
+    protocols, keeps = ("sync", "async"), "device: its model"
+
+    kind: Literal["local"] = "local"
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost(down=0, up=0)
+
+    def personal(self, client: Client) -> Order[State]:
+        return client.private or client.initial
+
+    def train(self, client: Client) -> Order[Delta]:
+        own = self.personal(client)
+        client.private = client.trained(client.descend(own), own)
+        return Order(lambda x: Delta(torch.zeros_like(x.parameters), x.buffers), client.initial)

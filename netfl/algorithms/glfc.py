@@ -1,0 +1,157 @@
+"""Dong et al., "Federated Class-Incremental Learning", CVPR 2022.
+
+The paper's proxy server rebuilds each prototype from the gradient of a small network. Ours is handed the perturbed
+prototype, as if that were exact. And devices are told when a stage begins, rather than inferring it from entropy.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from netfl.algorithms.averaging import Averaging
+from netfl.algorithms.base import SYNC
+from netfl.algorithms.views import Server, Update
+from netfl.data.dataset import Ints
+from netfl.engine.learner import FORWARD, Cost, Work
+from netfl.engine.orders import Order
+from netfl.errors import InputError
+from netfl.scenario.settings import NonNegative, Whole
+from netfl.training.batches import Delta
+from netfl.training.client import Client, reporting
+from netfl.training.local import Batch, Local
+from netfl.training.losses import MEASURES
+from netfl.training.net import State
+from netfl.training.settings import Training
+from netfl.training.setup import Setup
+from netfl.training.trainer import add_noise
+
+
+class Glfc(Averaging):
+    """For a `[stream]` of classes: devices rehearse exemplars, balance old and new classes, and distil the best model
+    of the stage before (Dong et al., 2022)."""
+
+    protocols, keeps = SYNC, "server: old model, prototypes; device: exemplars"
+    plain_updates = False
+
+    kind: Literal["glfc"] = "glfc"
+    memory: Whole = 2000
+    """Exemplars that a device keeps, shared equally among its old classes."""
+    perturbation: NonNegative = 0.1
+    """The deviation of the noise on the prototypes by which the server picks the old model."""
+
+    def local_training(self, training: Training) -> Training:
+        if training.loss not in (None, "sigmoid"):
+            raise InputError("must be sigmoid for glfc", "training.loss")
+        self.refuse("virtual", "decorrelation", because="on glfc")
+        return training.model_copy(update={"loss": "sigmoid"})
+
+    @property
+    def needs_features(self) -> bool:
+        return True
+
+    def _quota(self, setup: Setup, stage: int, devices: Any = slice(None)) -> Ints:
+        """Exemplars of each old class."""
+        held = setup.stages.counts[devices, : setup.stages.labels(stage).start]
+        return np.minimum(held, self.memory // np.maximum((held > 0).sum(-1, keepdims=True), 1))
+
+    def samples(self, setup: Setup, stage: int) -> Ints:
+        new = super().samples(setup, stage)
+        return new + (new > 0) * self._quota(setup, stage).sum(1) if stage else new
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost(down=2, step=1 + FORWARD) if stage else Cost()
+
+    def send(self, model: State, server: Server) -> State:
+        state = server.state
+        if state.get("stage", 0) != server.stage:
+            old = state.pop("best", model)
+            state.update(stage=server.stage, old=torch.cat([old.parameters, old.buffers.to(old.parameters)]), seen=[])
+        return model._replace(extra=(state["old"],)) if server.stage else model
+
+    def train(self, client: Client) -> Order[Delta]:
+        if client.stage:
+            old: Order[State] = Order(_old_model, client.received)
+            if not client.private or client.private[0] != client.stage:
+                ranked = client.private[1] if client.private else {}
+                client.private = client.stage, client.ask(partial(self._exemplars, client, ranked), old)
+            rows = np.concatenate([client.job.rows, *(np.array(own, np.int64) for own in client.private[1].values())])
+            update = client.descend(references=[old], rows=rows)
+        else:
+            update = client.descend()
+        if client.paired == client.stage or client.stage + 1 == len(client.setup.stages.starts):
+            return update
+        client.paired = client.stage
+        return reporting(update, "prototypes", Order(partial(self._prototypes, client), client.received))
+
+    def _exemplars(self, client: Client, ranked: dict[int, list[int]], old: State) -> dict[int, list[int]]:
+        """Herding ranks a class's samples once. As more classes share the memory, each keeps the head of its list."""
+        setup, kept = client.setup, {}
+        held = setup.split.rows(client.device)
+        for label, quota in enumerate(self._quota(setup, client.stage, client.device).tolist()):
+            if quota:
+                rows = held[setup.split.dataset.train.y[held] == label]
+                kept[label] = ranked[label][:quota] if label in ranked else _herded(setup, old, rows, quota)
+        return kept
+
+    def _prototypes(self, client: Client, model: State) -> tuple[Tensor, Tensor]:
+        train, rows = client.setup.split.dataset.train, client.job.rows
+        typical = [
+            _herded(client.setup, model, rows[train.y[rows] == label], 1)[0] for label in np.unique(train.y[rows])
+        ]
+        add_noise(x := torch.from_numpy(train.x[typical]), self.perturbation, np.random.default_rng(client.job.seed))
+        return x, torch.from_numpy(train.y[typical])
+
+    def losses(self, local: Local, batch: Batch) -> Tensor:
+        outputs = local.forward(batch.x, batch.real)
+        losses, stages = local.losses(batch, outputs), local.setup.stages
+        first = stages.labels(0).stop
+        if not (known := (outputs.shape[2] - 1) // first * first if len(stages.starts) > 1 else 0):
+            return losses
+        missed = 1 - outputs.detach().gather(2, batch.y[..., None])[..., 0].sigmoid()
+        same = ((old := batch.y < known)[..., None] == old[:, None]) * batch.mask[:, None]
+        group_mean = (same @ missed[..., None])[..., 0] / same.sum(2).clamp(min=1)
+        targets = functional.one_hot(batch.y, outputs.shape[2]).to(outputs.dtype)
+        targets[..., :known] = local.reference(0, batch)[0][..., :known].sigmoid()
+        return (losses * missed / group_mean.clamp(min=1e-12) + MEASURES["sigmoid"].each(outputs, targets)) / 2
+
+    def aggregate(
+        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+    ) -> Order[State]:
+        reports: list[Order[Any]] = [Order(lambda update: update.report, task.result) for task in tasks]
+        return Order(partial(_judged, server), super().aggregate(model, tasks, updates, server), *reports)
+
+
+def _old_model(sent: State) -> State:
+    parameters, buffers = sent.extra[0].split([len(sent.parameters), len(sent.buffers)])
+    return State(parameters, buffers.double())
+
+
+def _herded(setup: Setup, model: State, rows: Ints, count: int) -> list[int]:
+    """Greedily, the samples whose mean feature tracks that of all."""
+    x = torch.from_numpy(setup.split.dataset.train.x[rows])
+    features = functional.normalize(setup.forward.outputs([model], x, features=True)[0])
+    mean, lengths = features.mean(0), features.square().sum(1)
+    gap, chosen = torch.zeros_like(mean), []
+    for _ in range(count):
+        chosen.append(best := int((lengths - 2 * features @ (gap := gap + mean)).nan_to_num(0, torch.inf).argmin()))
+        gap, lengths[best] = gap - features[best], torch.inf
+    return rows[chosen].tolist()
+
+
+def _judged(server: Server, model: State, *reports: dict[str, Any]) -> State:
+    """Keep the stage's best model on the prototypes so far; among equals, the latest."""
+    state = server.state
+    seen = state.setdefault("seen", [])
+    seen += [report["prototypes"] for report in reports if "prototypes" in report]
+    if seen:
+        x, y = map(torch.cat, zip(*seen, strict=True))
+        rivals = [state["best"], model] if "best" in state else [model]
+        outputs = server.setup.forward.outputs(rivals, x)[..., : server.setup.stages.classes(state.get("stage", 0))]
+        right = (outputs.argmax(2) == y).sum(1)
+        state["best"] = model if right[-1] >= right[0] else rivals[0]
+    return model

@@ -1,0 +1,69 @@
+"""Dinh, Tran and Nguyen, "Personalized Federated Learning with Moreau Envelopes", NeurIPS 2020."""
+
+from typing import Literal
+
+from netfl.algorithms.averaging import Averaging, ServerStep
+from netfl.algorithms.base import SYNC, Mu, refuse_optimizer
+from netfl.algorithms.views import Server, Update
+from netfl.engine.learner import Cost
+from netfl.engine.orders import Order
+from netfl.errors import InputError
+from netfl.scenario.settings import Count
+from netfl.training.batches import Delta
+from netfl.training.client import Client
+from netfl.training.local import Batch, Local
+from netfl.training.net import State
+from netfl.training.optimizers import per_client
+from netfl.training.settings import Training
+from netfl.training.setup import Setup
+
+
+class PFedMe(Averaging):
+    """A personal model is solved for on each batch, and the shared one follows it (Dinh et al., 2020). `server_lr` is
+    the paper's beta."""
+
+    protocols, keeps = SYNC, "device: its personal model"
+
+    kind: Literal["pfedme"] = "pfedme"
+    pull: Mu = 15.0
+    """The paper's lambda, which ties the two models."""
+    inner_steps: Count = 5
+    """Of the personal model on each batch. Each costs a step."""
+    personal_lr: ServerStep | None = None
+    """Their size. Default: `training.lr`, which is also the shared model's."""
+    uploaders: Count | None = None
+    """As in the paper, where all devices train: so many of the fleet, drawn each round, upload. Default: all."""
+
+    def local_training(self, training: Training) -> Training:
+        refuse_optimizer(self, training, "whose steps are plain SGD towards its own anchor")
+        if self.pull * max(training.lr, self.personal_lr or 0) >= 2:
+            raise InputError("times each step size must be below 2, or the models fly apart", "algorithm.pull")
+        return training
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost(step=self.inner_steps)
+
+    def personal(self, client: Client) -> Order[State]:
+        return client.private or client.received
+
+    def train(self, client: Client) -> Order[Delta]:
+        both = client.descend(mu=self.pull, lr=client.job.lr * self._ratio(client.setup))
+        client.private = client.trained(both)
+        return Order(lambda delta: delta._replace(parameters=delta.extra[0], extra=()), both)
+
+    def _ratio(self, setup: Setup) -> float:
+        """Of the personal step to the shared one. A schedule scales both."""
+        return self.personal_lr / setup.training.lr if self.personal_lr and setup.training.lr else 1
+
+    def local_step(self, local: Local, batch: Batch, *more: Batch) -> None:
+        for _ in range(self.inner_steps):
+            super().local_step(local, batch)
+        for shared, personal in zip(local.anchors, local.weights, strict=True):
+            shared.lerp_(personal, per_client(local.lr, shared) * (self.pull / self._ratio(local.setup)))
+
+    def uploads(self, update: Update, server: Server) -> bool:
+        if not self.uploaders:
+            return True
+        devices = server.setup.once("eligible", lambda: server.setup.split.samples.nonzero()[0])
+        rng = server.setup.stream("uploaders").generator(server.round)
+        return update.device in rng.choice(devices, min(self.uploaders, len(devices)), replace=False)

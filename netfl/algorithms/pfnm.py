@@ -1,0 +1,159 @@
+"""Yurochkin et al., "Bayesian Nonparametric Federated Learning of Neural Networks", ICML 2019."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from scipy.optimize import linear_sum_assignment
+from torch import nn
+
+from netfl.algorithms.base import SYNC, Algorithm, shares
+from netfl.algorithms.views import Server, Update
+from netfl.data.dataset import Ints
+from netfl.engine.learner import Cost, Work
+from netfl.engine.orders import Order
+from netfl.errors import InputError
+from netfl.scenario.distributions import Floats
+from netfl.scenario.settings import Positive
+from netfl.training.batches import Delta
+from netfl.training.client import Client
+from netfl.training.net import State
+from netfl.training.settings import Training
+from netfl.training.setup import Setup
+
+BIAS_PRIOR = 0.1
+EPOCHS = 50
+
+
+class Pfnm(Algorithm):
+    """One round: devices train MLPs from starts of their own, and the server matches their neurons into a wider one
+    (Yurochkin et al., 2019). Without `training.epochs` or `steps`, they train for 50 epochs."""
+
+    protocols, most_rounds = SYNC, 1
+    plain_updates = False
+
+    kind: Literal["pfnm"] = "pfnm"
+    variance: Positive = 1.0
+    """Of a device's neuron around the global one."""
+    prior_variance: Positive = 10.0
+    """Of the global neurons."""
+    gamma: Positive = 1.0
+    """A larger one gives a wider model."""
+    sweeps: Annotated[int, Field(ge=0, le=100)] = 5
+    """In which each device's neurons are withdrawn and matched again."""
+
+    def local_training(self, training: Training) -> Training:
+        return training if training.epochs or training.steps else training.model_copy(update={"epochs": EPOCHS})
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        module, dataset = setup.net.module, setup.split.dataset
+        layers = (
+            [type(layer) for layer in module if type(layer) is not nn.Flatten] if type(module) is nn.Sequential else []
+        )
+        hidden = len(layers) // 2
+        plain = hidden and layers == [nn.Linear, nn.ReLU] * hidden + [nn.Linear]
+        if not plain or len(setup.net.sizes) != 2 * hidden + 2 or dataset.regression or len(setup.stages.starts) > 1:
+            raise InputError(
+                "matches the neurons of a classifier made of dense layers and ReLU, such as mlp, in one stage"
+            )
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost(down=0)
+
+    def train(self, client: Client) -> Order[Delta]:
+        start: Order[State] = Order(lambda _: client.setup.fresh(client.device), client.initial)
+        trained = client.trained(client.descend(start), start)
+        return Order(lambda model: Delta(model.parameters, model.buffers), trained)  # whole: there is no common base
+
+    def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
+        return shares([1] * len(updates))
+
+    def aggregate(
+        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+    ) -> Order[State]:
+        counts = server.setup.split.label_counts(task.device for task in tasks)
+        return Order(partial(self._fused, counts, server), model, *(task.result for task in tasks))
+
+    def _fused(self, counts: Ints, server: Server, model: State, *clients: Delta) -> State:
+        flat = torch.stack([client.parameters for client in clients])
+        if not flat.isfinite().all():
+            return model._replace(parameters=flat.sum(0))
+        tensors = [part.double().numpy(force=True) for part in server.setup.net.shaped(flat)]
+        fused = self.fuse(tensors[::2], tensors[1::2], counts, server.rng)
+        server.log(width=sum(map(len, fused[1:-1:2])))
+        return model._replace(extra=tuple(torch.tensor(part, dtype=torch.float32) for part in fused))
+
+    def fuse(self, weights: list[Floats], biases: list[Floats], counts: Ints, rng: np.random.Generator) -> list[Floats]:
+        """From each layer's `[clients, out, in]` and `[clients, out]`, the wide model's weights and biases in turn."""
+        clients, outputs = biases[-1].shape
+        share = np.pad(counts / np.maximum(counts.sum(0), 1), ((0, 0), (0, outputs - counts.shape[1]))) / self.variance
+        prior = 1 / self.prior_variance
+        fused = [(prior * BIAS_PRIOR + (share * biases[-1]).sum(0)) / (prior + share.sum(0))]
+        outgoing, trust = weights[-1].mT, share
+        for layer in reversed(range(len(weights) - 1)):
+            incoming = weights[0] if layer == 0 else weights[layer][..., :0]
+            neurons = np.concatenate([incoming, biases[layer][..., None], outgoing], 2)
+            bias = incoming.shape[2]
+            precision = np.concatenate([np.full((clients, bias + 1), 1 / self.variance), trust], 1)
+            matched, places = self._matched(neurons, precision, BIAS_PRIOR * (np.arange(neurons.shape[2]) == bias), rng)
+            fused = [matched[:, bias], matched[:, bias + 1 :].T, *fused]
+            if layer == 0:
+                return [matched[:, :bias], *fused]
+            outgoing = np.zeros((clients, weights[layer].shape[2], len(matched)))
+            for own, place, weight in zip(outgoing, places, weights[layer], strict=True):
+                own[:, place] = weight.T
+            trust = np.full((clients, len(matched)), 1 / self.variance)
+        raise AssertionError
+
+    def _matched(
+        self, neurons: Floats, precision: Floats, mean: Floats, rng: np.random.Generator
+    ) -> tuple[Floats, Ints]:
+        """The global neurons, and the one that each client's neuron joined."""
+        clients, width, size = neurons.shape
+        prior = np.full(size, 1 / self.prior_variance)
+        sums, precisions, members = np.empty((0, size)), np.empty((0, size)), np.empty(0, np.int64)
+        places = np.full((clients, width), -1)
+        for j in [*range(clients), *(j for _ in range(self.sweeps) for j in rng.permutation(clients))]:
+            own, s = neurons[j] * precision[j], precision[j]
+            if (place := places[j])[0] >= 0:
+                sums[place], precisions[place], members[place] = (
+                    sums[place] - own,
+                    precisions[place] - s,
+                    members[place] - 1,
+                )
+                places = (np.cumsum(kept := members > 0) - 1)[places]
+                sums, precisions, members = sums[kept], precisions[kept], members[kept]
+            joining = _gain(sums, precisions, own, s) + np.log(members / (clients - members))
+            opening = _gain((prior * mean)[None], prior[None], own, s) + 2 * math.log(self.gamma / clients)
+            scores = np.concatenate([joining, opening - 2 * np.log(np.arange(1, width + 1))], 1)
+            place = linear_sum_assignment(scores, maximize=True)[1]
+            opened = np.flatnonzero(place >= len(members))
+            place[opened] = len(members) + np.arange(len(opened))
+            sums = np.concatenate([sums, np.tile(prior * mean, (len(opened), 1))])
+            precisions = np.concatenate([precisions, np.tile(prior, (len(opened), 1))])
+            members = np.pad(members, (0, len(opened)))
+            sums[place], precisions[place], members[place] = (
+                sums[place] + own,
+                precisions[place] + s,
+                members[place] + 1,
+            )
+            places[j] = place
+        return sums / precisions, places
+
+    def module(self, model: State) -> nn.Module | None:
+        layers: list[nn.Module] = []
+        for weight, bias in zip(model.extra[::2], model.extra[1::2], strict=True):
+            layers += [dense := nn.Linear(weight.shape[1], len(weight), device="meta"), nn.ReLU()]
+            dense.weight, dense.bias = (nn.Parameter(part.contiguous(), False) for part in (weight, bias))
+        return nn.Sequential(*layers[:-1]) if layers else None
+
+
+def _gain(sums: Floats, precisions: Floats, own: Floats, s: Floats) -> Floats:
+    """`[local, global]`: the rise of sum(A^2 / P) if a local neuron joins a global one."""
+    joint = 1 / (precisions + s)
+    return (sums**2 * (joint - 1 / precisions)).sum(1) + 2 * own @ (sums * joint).T + own**2 @ joint.T

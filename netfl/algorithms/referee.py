@@ -1,0 +1,139 @@
+"""Puts the clock's questions to an algorithm, and records the answers so that a resumed run need not ask again."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, TypeVar
+
+from netfl.algorithms.base import Algorithm
+from netfl.algorithms.views import Server, Update
+from netfl.devices.fleet import Fleet
+from netfl.engine.learner import Handle, Holder, NeedsTraining, Work
+from netfl.engine.orders import Order
+from netfl.errors import InputError
+from netfl.training.learner import TorchLearner
+from netfl.training.settings import MOST_STEPS
+from netfl.training.setup import Setup
+
+T = TypeVar("T")
+HOOKS = ("send", "steps", "uploads", "accept", "wait", "combine", "step", "aggregate")
+
+
+class Referee:
+    """Without a learner, the run is timing-only. `taken` are the columns that the algorithm may not log."""
+
+    def __init__(
+        self, algorithm: Algorithm, setup: Setup, learner: TorchLearner | None, fleet: Fleet, taken: Set[str]
+    ) -> None:
+        self._algorithm, self.setup, self._learner, self._fleet, self.taken = algorithm, setup, learner, fleet, taken
+        self._own = set(filter(algorithm.overrides, HOOKS))
+        self.updates_per_step, self.surveys = algorithm.updates_per_step, algorithm.surveys
+        self.may_withhold = "uploads" in self._own
+        self.logged: dict[str, float] = {}
+        self.memory: dict[str, Any] = {"state": {}, "draws": 0}
+        self._state_is_whole = not self._own & {"send", "combine", "step", "aggregate"}  # even without training
+        self._sent: tuple[Handle, int, Handle] = None, 0, None
+
+    def group_of(self, device: int) -> str:
+        return self._fleet.names[self._fleet.group.item(device)]
+
+    def value(self, handle: Handle) -> Any:
+        if not self._learner:
+            raise NeedsTraining
+        return self._learner.value(handle)
+
+    def state(self, model: Handle) -> dict[Any, Any]:
+        """The steps that lead to the model run first, since they may change it."""
+        if self._learner or not self._state_is_whole:
+            self.value(model)
+        return self.memory["state"]
+
+    def next_draw(self) -> int:
+        self.memory["draws"] += 1
+        return self.memory["draws"]
+
+    def _view(self, server: Holder) -> Server:
+        return Server(self, server.model, server.round, server.now, server.stage)
+
+    def _ask(self, hook: str, convert: Callable[[Any], T], *arguments: Any) -> T:
+        def question() -> T:
+            return convert(getattr(self._algorithm, hook)(*arguments))
+
+        if self._learner:
+            return self._learner.tape.ask(question)
+        try:
+            return question()
+        except NeedsTraining:
+            if hook == "weigh":
+                raise
+            problem = f"{self._algorithm.kind} needs training for its {hook} method, so it cannot be timing-only"
+            raise InputError(problem, "algorithm") from None
+
+    def surveyed(self, losses: Mapping[int, float], server: Holder) -> None:
+        if self._learner:
+            self._learner.told = self._ask("surveyed", dict, losses, self._view(server))
+
+    def send(self, server: Holder) -> Handle:
+        if "send" not in self._own or not self._learner:
+            return server.model
+        if self._sent[:2] != (server.model, server.stage):
+            view = self._view(server)
+            self._sent = server.model, server.stage, Order(lambda x: self._algorithm.send(x, view), server.model)
+            self._learner.flush(self._sent[2])  # now, before a later step changes the state that it reads
+        return self._sent[2]
+
+    def steps(self, device: int, planned: int, server: Holder) -> int:
+        if "steps" not in self._own:
+            return planned
+        if not 1 <= (steps := self._ask("steps", int, device, planned, self._view(server))) <= MOST_STEPS:
+            raise InputError(f"steps must return 1 to {MOST_STEPS:,}, not {steps}", "algorithm")
+        return steps
+
+    def uploads(self, task: Work, server: Holder) -> bool:
+        return not self.may_withhold or self._ask("uploads", _decision, Update(self, task), self._view(server))
+
+    def accept(self, task: Work, server: Holder) -> bool:
+        return "accept" not in self._own or self._ask("accept", _decision, Update(self, task), self._view(server))
+
+    def wait(self, tasks: Sequence[Work], server: Holder) -> float:
+        if "wait" not in self._own:
+            return math.inf if len(tasks) < self.updates_per_step else 0
+        if not (seconds := self._ask("wait", float, [Update(self, task) for task in tasks], self._view(server))) >= 0:
+            raise InputError(f"wait must return seconds, from 0 to infinity, not {seconds}", "algorithm")
+        return seconds
+
+    def weigh(self, tasks: Sequence[Work], server: Holder) -> list[float]:
+        try:
+            weights = self._ask("weigh", _floats, [Update(self, task) for task in tasks], self._view(server))
+        except NeedsTraining:
+            self._state_is_whole = False
+            return [math.nan] * len(tasks)
+        if len(weights) != len(tasks):
+            raise InputError(f"weigh returned {len(weights)} weights for {len(tasks)} updates", "algorithm")
+        return weights
+
+    def aggregate(self, tasks: Sequence[Work], weights: Sequence[float], server: Holder) -> Handle:
+        if not self._learner:
+            return None
+        view = self._view(server)
+        view.count, view.samples = len(tasks), sum(task.samples for task in tasks)
+        updates = [Update(self, task, weight) for task, weight in zip(tasks, weights, strict=True)]
+        return self._algorithm.aggregate(server.model, tasks, updates, view)
+
+    def server_samples(self, updates: int) -> float:
+        return self._algorithm.server_samples(updates, self.setup)
+
+    def measure(self, model: Handle) -> dict[str, float]:
+        if not (learner := self._learner):
+            return dict(self.logged)
+        measured = self._algorithm.measure(model, learner.client, self.setup)
+        return learner.ask(lambda _, *values: self.logged | dict(*values), model, *filter(None, [measured]))
+
+
+def _decision(answer: Any) -> bool:
+    if answer is None:
+        raise InputError("accept and uploads must return True or False, not None", "algorithm")
+    return bool(answer)
+
+
+def _floats(weights: Any) -> list[float]:
+    return list(map(float, weights))

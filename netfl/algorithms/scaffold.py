@@ -1,0 +1,76 @@
+"""Karimireddy, Kale, Mohri, Reddi, Stich and Suresh, ICML 2020."""
+
+from functools import partial
+from typing import Literal, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from netfl.algorithms.averaging import Averaging
+from netfl.algorithms.base import SYNC
+from netfl.algorithms.views import Server
+from netfl.algorithms.weights import BySamples, Equal, Weights
+from netfl.engine.learner import Cost
+from netfl.engine.orders import Order
+from netfl.errors import InputError
+from netfl.training.batches import Delta
+from netfl.training.client import Client, attached
+from netfl.training.net import State
+from netfl.training.setup import Setup
+
+
+class Scaffold(Averaging):
+    """Control variates cancel each client's drift (Karimireddy et al., 2020)."""
+
+    protocols, keeps = SYNC, "server: c; device: its c"
+    plain_updates = False
+
+    kind: Literal["scaffold"] = "scaffold"
+    weights: Weights = Equal()
+    """`equal`, as in the paper, or `samples`, which also weights the controls."""
+    option: Literal[1, 2] = 2
+    """A client's new control: 1 is its gradient at x, for an extra pass; 2 is the mean gradient of its steps."""
+
+    @model_validator(mode="after")
+    def _fixed_weights(self) -> Self:
+        if not isinstance(self.weights, Equal | BySamples):
+            raise InputError(
+                "must be equal or samples, or c would not stay the mean of the clients' controls", "weights"
+            )
+        return self
+
+    def cost(self, setup: Setup, stage: int) -> Cost:
+        return Cost(down=2, up=2, passes=self.option == 1)
+
+    def send(self, model: State, server: Server) -> State:
+        return with_control(model, server)
+
+    def train(self, client: Client) -> Order[Delta]:
+        own = client.paired or zeros(client)
+        correction: Order[Tensor] = Order(lambda x, c: x.extra[0] - c, client.received, own)
+        update = client.descend(offset=correction, after=True)
+        if self.option == 1:
+            client.paired = client.gradient()
+        else:
+            client.paired = Order(partial(mean_gradient, client.job.steps * client.job.lr), update, correction)
+        return attached(update, Order(torch.sub, client.paired, own))
+
+    def step(self, total: Tensor, server: Server) -> Tensor:
+        by_samples = isinstance(self.weights, BySamples)
+        share = server.samples / int(server.setup.split.samples.sum()) if by_samples else server.count / server.devices
+        server.state["control"] = server.state["control"].add(server.extra[0], alpha=share)
+        return super().step(total, server)
+
+
+def zeros(client: Client) -> Order[Tensor]:
+    return Order(lambda x: torch.zeros_like(x.parameters), client.initial)
+
+
+def with_control(model: State, server: Server) -> State:
+    return model._replace(extra=(server.state.setdefault("control", torch.zeros_like(model.parameters)),))
+
+
+def mean_gradient(length: float, update: Delta, correction: Tensor) -> Tensor:
+    """Of steps of this summed size, each of which had the correction added."""
+    return update.parameters / -(length or 1) - correction

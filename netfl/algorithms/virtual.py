@@ -1,0 +1,80 @@
+"""Virtual homogeneity learning: Tang, Zhang, Shi, He, Han and Chu, ICML 2022."""
+
+import math
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from netfl.data.dataset import check_size
+from netfl.scenario.settings import Count, NonNegative, Settings
+from netfl.training.local import Batch, Local
+from netfl.training.setup import Setup
+
+TEMPERATURE = 0.07
+UPSAMPLING = 4
+SPREAD = 0.5  # of a virtual class, against 1 between the classes
+
+
+class Virtual(Settings):
+    """All clients share a labelled set made of noise, and join a batch of it to each real one. The model gets twice as
+    many outputs. A step costs double, and each device downloads the set once."""
+
+    per_class: Count = 50
+    """Virtual samples of each class."""
+    weight: NonNegative = 1.0
+    """Of the cross-entropy on virtual samples."""
+    alignment: NonNegative = 1.0
+    """Of the contrastive loss that pulls real features to the virtual ones of their class."""
+    contrast: NonNegative = 0.1
+    """Of the contrastive loss among the virtual features."""
+
+    def size(self, setup: Setup) -> int:
+        dataset = setup.split.dataset
+        check_size(values := self.per_class * dataset.classes * math.prod(dataset.shape))
+        return 4 * values
+
+    def _made(self, setup: Setup) -> Tensor:
+        """Gaussian noise around a centre for each class, upsampled if it is an image, at the real data's scale."""
+        dataset, rng = setup.split.dataset, setup.stream("virtual data").generator()
+        shape = dataset.shape
+        coarse = (shape[0], *(max(-(-side // UPSAMPLING), 4) for side in shape[1:])) if len(shape) == 3 else shape
+        noise = rng.normal(size=(dataset.classes, *coarse)) + rng.normal(
+            0, SPREAD, (self.per_class, dataset.classes, *coarse)
+        )
+        x = torch.from_numpy(noise).flatten(0, 1)
+        x = functional.interpolate(x, shape[1:], mode="bilinear") if len(shape) == 3 else x
+        real = dataset.train.x[:: -(-len(dataset.train) // 1000)]
+        return (x / x.std() * float(real.std()) + float(real.mean())).view(-1, *setup.net.shape)
+
+    def losses(self, local: Local, batch: Batch) -> Tensor:
+        setup, (clients, size) = local.setup, batch.y.shape
+        virtual, classes = setup.once("virtual data", partial(self._made, setup)), setup.split.dataset.classes
+        seeds = np.array([job.seed for job in local.jobs[:clients]], np.uint64)[:, None]
+        bits = setup.stream("virtual batches").bits(seeds, local.step, np.arange(size, dtype=np.uint64))
+        rows = torch.from_numpy((bits % len(virtual)).astype(np.int64))
+        labels, real = rows % classes, batch.mask > 0
+        both = torch.cat([real, real], 1)
+        joined = torch.cat([batch.x, virtual[rows].to(batch.x)], 1)
+        outputs, virtual_outputs = local.forward(joined, None if batch.real is None else both).split(size, 1)
+        local.features, virtual_features = local.features.split(size, 1)
+        mixed = torch.cat([local.features, virtual_features.detach()], 1)
+        return (
+            local.losses(batch, outputs)
+            + self.weight * functional.cross_entropy(virtual_outputs.mT, labels + classes, reduction="none")
+            + self.alignment * contrastive(mixed, torch.cat([batch.y, labels], 1), both)
+            + self.contrast * contrastive(virtual_features, labels, real)
+        )
+
+
+def contrastive(features: Tensor, labels: Tensor, real: Tensor) -> Tensor:
+    """`[clients, 1]`: the supervised contrastive loss, over the anchors that have a partner of their label."""
+    unit = functional.normalize(features, dim=2)
+    others = real[:, None] & real[..., None] & ~torch.eye(real.shape[1], dtype=torch.bool, device=real.device)
+    log_chance = (unit @ unit.mT / TEMPERATURE).where(others, -1e4).log_softmax(2)
+    partners = others & (labels[:, None] == labels[..., None])
+    counts = partners.sum(2)
+    each = -log_chance.where(partners, 0).sum(2) / counts.clamp(min=1)
+    return each.sum(1, keepdim=True) / (counts > 0).sum(1, keepdim=True).clamp(min=1)

@@ -1,0 +1,154 @@
+"""Saving a run while it goes on, and resuming it.
+
+A checkpoint holds the tape of what the clock was told, the tensors of the live orders, the arithmetic's own memory,
+and a hash of the timeline. It is one safetensors file with a JSON header, so loading it runs no code.
+"""
+
+import json
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from safetensors.torch import load, save
+
+from netfl.engine.goals import Period
+from netfl.engine.tape import Recording
+from netfl.engine.time import ticks
+from netfl.protocols.world import World
+from netfl.scenario.settings import Settings
+from netfl.training.batches import Delta
+from netfl.training.net import State
+
+FORMAT = 1
+HOST_PERIOD_S = 60
+HOST_SHARE = 0.05  # of the host's time, at most, for checkpoints that nobody asked for
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "State": State._make, "Delta": Delta._make}
+
+
+class Checkpoint(Settings):
+    """`--resume` continues an interrupted run from its last checkpoint. Checkpoints change no result."""
+
+    every: Period | None = None
+    """A number of rounds, or a simulated time. A checkpoint waits until the arithmetic next runs, which is at the
+    latest at an evaluation. Default: every minute of the host's time."""
+
+
+class Store(Protocol):
+    def load(self) -> bytes | None: ...
+    def save(self, data: bytes) -> None: ...
+
+
+class Unusable(Exception):
+    """The run cannot go on from its checkpoint, and has to start again."""
+
+
+class Checkpoints:
+    """`memories` are the dicts that the arithmetic changes as it runs. They are restored in place."""
+
+    def __init__(self, store: Store, settings: Checkpoint) -> None:
+        self._store, self._every = store, settings.every
+        self.tape = Recording(self._answered, self._replayed)
+        self._next_host, self._mark = time.monotonic() + HOST_PERIOD_S, 0
+        if data := store.load():
+            self._timeline, self.tape.answers, orders, self._restored = _unpacked(data)
+            self.tape.ledger.restore(*orders)
+
+    @contextmanager
+    def watching(self, world: World, memories: list[dict[Any, Any]]) -> Iterator[None]:
+        self._world, self._memories = world, memories
+        try:
+            yield
+        except Unusable:
+            raise
+        except Exception as error:
+            if self.tape.replaying:  # the numbers on the tape answered other questions
+                raise Unusable(f"its replay failed with {type(error).__name__}: {error}") from error
+            raise
+        if self.tape.replaying:
+            raise Unusable("its replay ended before it reached the checkpoint")
+
+    def _period(self) -> int:
+        if isinstance(self._every, float):
+            return self._world.clock.now // ticks(self._every)
+        return self._world.rounds // (self._every or 1)
+
+    def _replayed(self) -> None:
+        if self._world.timeline() != self._timeline:
+            raise Unusable("its timeline differs from the one in the checkpoint")
+        for memory, stored in zip(self._memories, self._restored, strict=True):
+            memory.clear()
+            memory.update(stored)
+        self._mark = self._period()
+
+    def _answered(self) -> None:
+        if self._period() <= self._mark if self._every else time.monotonic() < self._next_host:
+            return
+        start, self._mark = time.monotonic(), self._period()
+        try:
+            data = _packed((self._world.timeline(), self.tape.answers, self.tape.ledger.stored(), self._memories))
+        except TypeError as error:
+            warnings.warn(f"no checkpoint was saved, so a resumed run would start again: {error}", stacklevel=1)
+        else:
+            self._store.save(data)
+        self._next_host = (end := time.monotonic()) + max(HOST_PERIOD_S, (end - start) / HOST_SHARE)
+
+
+def _packed(tree: Any) -> bytes:
+    tensors: dict[str, torch.Tensor] = {}
+    names: dict[int, str] = {}  # what is shared is stored once, and shared again
+
+    def encoded(node: Any) -> Any:
+        if node is None or type(node) in (bool, int, float, str):
+            return node
+        if isinstance(node, np.generic):
+            return {"scalar": [node.dtype.str, node.item()]}
+        if isinstance(node, torch.Tensor | np.ndarray):
+            if id(node) not in names:
+                names[id(node)] = name = str(len(names))
+                tensor = torch.from_numpy(node.copy()) if isinstance(node, np.ndarray) else node.detach().cpu()
+                tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+            return {"array" if isinstance(node, np.ndarray) else "tensor": names[id(node)]}
+        if type(node) is dict:
+            return {"dict": [encoded(part) for pair in node.items() for part in pair]}
+        if type(node) is deque:
+            return {"deque": [node.maxlen, *map(encoded, node)]}
+        if isinstance(node, State):
+            return {"State": [encoded(part) for part in (node.parameters, node.buffers, node.extra)]}
+        if type(node).__name__ in _SEQUENCES:
+            return {type(node).__name__: list(map(encoded, node))}
+        raise TypeError(f"a rule's state may hold tensors, arrays, numbers, text, lists and dicts, not {type(node)}")
+
+    header = bytearray(json.dumps([FORMAT, encoded(tree)]).encode())
+    body = save(tensors | {"header": torch.frombuffer(header, dtype=torch.uint8)})
+    return body + sha256(body).digest()
+
+
+def _unpacked(data: bytes) -> Any:
+    if sha256(body := data[:-32]).digest() != data[-32:]:
+        raise Unusable("its checkpoint is truncated or damaged")
+    tensors = {name: tensor.clone() for name, tensor in load(body).items()}  # aligned, like the originals
+    found, tree = json.loads(tensors["header"].numpy().tobytes())
+    if found > FORMAT:
+        raise Unusable(f"its checkpoint has format {found}, from a later netfl")
+    arrays: dict[str, np.ndarray] = {}
+
+    def decoded(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind in ("tensor", "array"):
+            return tensors[content] if kind == "tensor" else arrays.setdefault(content, tensors[content].numpy())
+        parts = list(map(decoded, content))
+        if kind == "scalar":
+            return np.dtype(parts[0]).type(parts[1])
+        if kind == "deque":
+            return deque(parts[1:], parts[0])
+        return dict(zip(parts[::2], parts[1::2], strict=True)) if kind == "dict" else _SEQUENCES[kind](parts)
+
+    return decoded(tree)

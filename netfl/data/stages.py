@@ -1,0 +1,81 @@
+"""The `[stream]` table: class-incremental learning, in which new classes and new devices arrive over time."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+
+import numpy as np
+
+from netfl.data.dataset import Ints
+from netfl.data.split import Split
+from netfl.engine.random import Stream
+from netfl.engine.time import NEVER, ticks
+from netfl.errors import InputError
+from netfl.scenario.settings import Count, Settings, Whole
+from netfl.scenario.units import Duration
+
+MOST_CELLS = 50_000_000
+
+
+class TaskStream(Settings):
+    """Classes arrive in stages, in the order of their labels. A device holds only its samples of the current stage, and
+    is offline while it has none. Outputs for classes that have not arrived are masked, and testing is on all that
+    have."""
+
+    classes: Count
+    """New classes in each stage."""
+    every: Duration
+    """How long a stage lasts. The last goes on until the stop."""
+    newcomers: Whole = 0
+    """Devices that join with each stage after the first, and hold nothing before. Which ones is drawn."""
+
+
+class Stages:
+    """Who holds what, and when. Without a stream there is one stage."""
+
+    def __init__(self, stream: TaskStream | None, split: Split, seed: int) -> None:
+        self._split, self._stream = split, stream
+        self.starts = [0]
+        if not stream:
+            return
+        classes, devices = split.dataset.classes, len(split.samples)
+        if stream.classes >= classes:
+            raise InputError(f"must be fewer than the data's {classes} classes", "stream.classes")
+        if devices * classes > MOST_CELLS:
+            raise InputError(f"takes at most {MOST_CELLS:,} devices times classes", "stream")
+        self.starts = [ticks(stream.every) * stage for stage in range(-(-classes // stream.classes))]
+        joining = np.repeat(np.arange(1, len(self.starts)), stream.newcomers)
+        if len(joining) >= devices:
+            raise InputError(f"{len(joining)} would join, which leaves none of {devices} to start", "stream.newcomers")
+        self._first = Stream(seed, "newcomers").generator().permutation(np.pad(joining, (0, devices - len(joining))))
+        self.counts = split.label_counts(range(devices))  # what each device ever holds of each label
+        self.counts[np.arange(classes) // stream.classes < self._first[:, None]] = 0
+
+    def labels(self, stage: int) -> range:
+        """Those that are new in a stage."""
+        step = self._stream.classes if self._stream else self._split.dataset.classes
+        return range(self._split.dataset.classes)[stage * step : (stage + 1) * step]
+
+    def classes(self, stage: int) -> int | None:
+        """How many have arrived; None for all."""
+        return self.labels(stage).stop if self._stream else None
+
+    def samples(self, stage: int) -> Ints:
+        return self.counts[:, self.labels(stage)].sum(1) if self._stream else self._split.samples
+
+    def rows(self, device: int, stage: int) -> Ints:
+        rows = self._split.rows(device)
+        if not self._stream:
+            return rows
+        return rows[
+            (self._split.dataset.train.y[rows] // self._stream.classes == stage) & (stage >= self._first[device])
+        ]
+
+    def schedule(self) -> Callable[[int, int], tuple[bool, int]]:
+        """Whether a device has samples at a time, and until when that stays so."""
+        has = np.stack([self.samples(stage) > 0 for stage in range(len(self.starts))], 1)
+
+        def state(device: int, time: int) -> tuple[bool, int]:
+            own, now = has[device].tolist(), bisect_right(self.starts, time) - 1
+            return own[now], next((self.starts[s] for s in range(now, len(own)) if own[s] != own[now]), NEVER)
+
+        return state

@@ -1,0 +1,48 @@
+"""The base of a user's own model of a device."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netfl.engine.time import NEVER, SECOND, ticks
+from netfl.errors import InputError
+from netfl.scenario.settings import Extensible
+
+
+class Device(NamedTuple):
+    """A device at the start of a task."""
+
+    number: int
+    task: int  # keys its draws: the number of its tasks before this one, or a large number for a probe
+    time_s: float
+    rng: np.random.Generator  # the same for this device and task in every run with this seed
+    state: dict[Any, Any]  # its own, from task to task
+
+
+class DeviceModel(Extensible):
+    """Override either method. The group's other keys still apply."""
+
+    def slowness(self, device: Device) -> float:
+        """Multiplies the compute time of a task."""
+        return 1.0
+
+    def online(self, device: int, time_s: float) -> tuple[bool, float]:
+        """Whether it is online, and the time at which that next changes. It may be asked about any time, in any
+        order."""
+        return True, math.inf
+
+    def checked_slowness(self, device: Device) -> float:
+        if not 0 < (factor := float(self.slowness(device))) < 1e12:
+            raise InputError(f"{self.kind}.slowness must return a positive factor, not {factor}", "devices")
+        return factor
+
+    @property
+    def has_schedule(self) -> bool:
+        return type(self).online is not DeviceModel.online
+
+    def schedule(self, device: int, time: int) -> tuple[bool, int]:
+        online, until = self.online(device, (time + 0.5) / SECOND)  # mid-tick, so that rounding cannot undo a change
+        if not until > time / SECOND:
+            raise InputError(f"{self.kind}.online must return a time after {time / SECOND} s, not {until}", "devices")
+        return bool(online), max(ticks(until), time + 1) if until < NEVER / SECOND else NEVER

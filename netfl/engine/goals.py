@@ -1,0 +1,115 @@
+"""The `[stop]` and `[evaluation]` tables."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, model_validator
+
+from netfl.errors import InputError
+from netfl.scenario.code import Code, Named
+from netfl.scenario.settings import Count, Settings
+from netfl.scenario.units import Duration
+
+MOST_EVALUATIONS = 10**6
+GOALS = {"accuracy": "max", "top5": "max", "loss": "min", "perplexity": "min", "rmse": "min", "mae": "min"}
+Accuracy = Annotated[float, Field(gt=0, le=1)]
+
+
+def _period(value: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(Count if isinstance(value, int) else Duration)
+
+
+Period = Annotated[  # rounds as an int, seconds as a float
+    int | float,
+    PlainValidator(lambda value: _period(value).validate_python(value, strict=True)),
+    PlainSerializer(lambda value: _period(value).dump_python(value)),
+]
+
+
+class Stop(Settings):
+    """A run ends at the first of these that it meets. `time` or `rounds` is required."""
+
+    time: Duration | None = None
+    """Simulated time. Arrivals at exactly this time count."""
+    rounds: Count | None = None
+    """Rounds completed. Under `async` a round is one change of the server's model."""
+    accuracy: Accuracy | None = None
+    """A fraction, checked at each evaluation."""
+    at_target: bool | None = None
+    """Stop at the first evaluation that reaches the target of `[evaluation]`, whatever its metric."""
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if self.time is None and self.rounds is None:
+            raise InputError("needs a time or a number of rounds; an accuracy alone may never be reached")
+        return self
+
+
+class Evaluation(Settings):
+    """The model is scored at the start, at the end and periodically, in no simulated time."""
+
+    alternatives = ("target_accuracy", "target")
+
+    every: Period | None = None
+    """A time, or a number of rounds. Default: a hundredth of `stop.time`, or else of `stop.rounds`."""
+    on: Literal["global", "clients"] | None = None
+    """`global`: one test set. `clients`: the mean over clients, each on test data of its own distribution. Default:
+    `clients` if any run of the study is personalised or serverless, and otherwise `global`."""
+    samples: Count | None = None
+    """Where devices have models of their own, each is tested on at most this many samples. Default: 1,000."""
+    metric: Annotated[str | Code | None, Named(*GOALS)] = None
+    """What the target and the plots refer to: `accuracy` (the default), `top5`, `loss`, `perplexity`, `rmse` (the
+    default for regression), `mae`, or your own `f(outputs, targets)`, as `"file.py:name"`."""
+    goal: Literal["max", "min"] | None = None
+    """Of your own metric, for which it is required."""
+    target_accuracy: Accuracy | None = None
+    """The accuracy that `time_to_target_s` refers to. Default: `stop.accuracy`."""
+    target: float | None = None
+    """The same for any metric."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not isinstance(self.metric, Code):
+            self.refuse("goal", because="unless the metric is your own")
+        elif not self.goal:
+            raise InputError('is required for your own metric: "max" or "min"', "goal")
+        if self.column != "accuracy":
+            self.refuse("target_accuracy", because=f"when the metric is {self.column}; set evaluation.target")
+        if self.column in ("accuracy", "top5") and self.target is not None and not 0 < self.target <= 1:
+            raise InputError(f"must be a fraction for {self.column}, not {self.target:g}", "target")
+        return self
+
+    @property
+    def column(self) -> str:
+        """The metric's name in the results."""
+        if not isinstance(self.metric, Code):
+            return self.metric or "accuracy"
+        name = re.sub(r"\W|^_+", "", getattr(self.metric.value, "__name__", type(self.metric.value).__name__))
+        return f"own_{name}" if not name or name in TAKEN else name
+
+    @property
+    def direction(self) -> str:
+        return self.goal or GOALS[self.column]
+
+    @property
+    def aim(self) -> float:
+        """The target, or NaN."""
+        return self.target_accuracy or (math.nan if self.target is None else self.target)
+
+    def reached(self, values: Any) -> Any:
+        return values >= self.aim if self.direction == "max" else values <= self.aim
+
+
+class Status(NamedTuple):
+    round: int
+    updates: int
+    bytes_up: int
+    bytes_down: int
+    energy_j: float
+
+
+TAKEN = {
+    *(*Status._fields, "time_s", "accuracy", "loss", "accuracy_std", "shared_accuracy", "consensus_distance"),
+    *("variant", "seed", "rounds", "tasks", "metric", "goal", "target", "note", "folder", "samples", "weight"),
+}  # columns that a user's metric or log must leave alone

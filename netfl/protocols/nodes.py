@@ -1,0 +1,210 @@
+"""Learning without a server: what every node does, whatever the protocol."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import islice
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import simpy
+
+from netfl.devices.energy import Meter
+from netfl.engine.clock import Phase, Process, Timer
+from netfl.engine.learner import Handle
+from netfl.engine.log import Outcome
+from netfl.engine.random import Stream
+from netfl.engine.time import NEVER, ticks
+from netfl.errors import InputError
+from netfl.network.overlay import Complete, Overlay, OverlaySettings
+from netfl.protocols.copies import Copy, PeerTask
+from netfl.protocols.selection.base import shuffled
+from netfl.protocols.server import Desk, Protocol, Stepping
+from netfl.protocols.synchronous import until_online
+from netfl.protocols.task import Task
+from netfl.protocols.world import World
+
+MOST_NODES = 100_000
+
+
+class Serverless(Protocol):
+    node: ClassVar[type["Node"]]
+
+    graph: OverlaySettings = Complete()
+    """Who may talk to whom. The bytes still cross `[network]`."""
+    start: Literal["common", "independent"] = "common"
+    """Whether all nodes start from one initial model."""
+
+    def updates_per_round(self, rule: Stepping, devices: int) -> int:
+        return devices
+
+    def check_fleet(self, devices: int) -> None:
+        if devices > MOST_NODES:
+            raise InputError(f"keeps a model for every node, and takes at most {MOST_NODES:,}", "protocol.kind")
+
+    def check_run(self, overlay: Overlay, devices: int, groups: np.ndarray | None) -> None:
+        """Given the graph, and the devices' true distributions if the partition has any."""
+
+    def launch(self, world: World, overlay: Overlay) -> "Swarm":
+        return Swarm(world, self, overlay)
+
+
+class Swarm:
+    """The nodes that hold samples, and the rounds that all of them have completed."""
+
+    def __init__(self, world: World, protocol: Serverless, overlay: Overlay) -> None:
+        self.world, self.protocol, self.overlay = world, protocol, overlay
+        self.draws = Stream(world.fleet.seed, "peers")
+        self._counted: dict[int, int] = {}  # each node's rounds, unless nobody waits for it
+        self._tally: Counter[int] = Counter()
+        self._behind = 0  # the counted nodes that hold `world.rounds` back
+        self.nodes = {device: protocol.node(self, device) for device in world.eligible.tolist()}
+        for node in self.nodes.values():
+            self._enter(node.device, 0)
+            world.clock.process(node.live())
+
+    def _enter(self, device: int, rounds: int | None) -> None:
+        for sign, count in ((-1, self._counted.pop(device, None)), (1, rounds)):
+            if count is not None:
+                self._tally[count] += sign
+                self._behind += sign * (count <= self.world.rounds)
+        if rounds is not None:
+            self._counted[device] = rounds
+
+    def count(self, device: int, rounds: int | None, updates: int = 0) -> None:
+        world = self.world
+        self._enter(device, rounds)
+        world.publish(world.model, world.rounds, world.updates + updates)
+        while self._counted and not self._behind and not world.clock.stop_reason:
+            self._behind = self._tally[world.rounds + 1]
+            world.publish(world.model, world.rounds + 1, world.updates)
+
+
+class Node(Desk):
+    """A protocol overrides what a node pulls, what it trains from, where it pushes, and what it does between tasks."""
+
+    def __init__(self, swarm: Swarm, device: int) -> None:
+        super().__init__(world := swarm.world, detection_delay=0)
+        self.swarm, self.device, self.missed_after = swarm, device, ticks(swarm.protocol.detection_delay)
+        self.neighbours = swarm.overlay.neighbours(device)
+        self.age = 0  # the samples behind its model
+        self.present = False
+        self._task: Task | None = None
+        self._departure: Timer | None = None
+        self._attached: tuple[dict[Copy, None], dict[Copy, None]] = {}, {}  # to others' tasks: down, and up
+        self._draws = 0
+        self.adopt(world.learner.initial(device if swarm.protocol.start == "independent" else None))
+
+    def adopt(self, model: Handle) -> None:
+        self.model = model
+        self.world.learner.hold(self.device, model)
+
+    def sources(self) -> Iterable["Node"]:
+        return ()
+
+    def start_from(self, pulled: list[Copy]) -> tuple[Handle, float]:
+        """The model to train, and the passes over its samples that choosing it takes."""
+        return self.model, 0
+
+    def trained(self, model: Handle, samples: int) -> None:
+        self.age += samples
+        self.adopt(model)
+
+    def targets(self) -> Iterable["Node"]:
+        return ()
+
+    def pushed(self, copy: Copy) -> None:
+        """It has arrived, or is known not to."""
+
+    def turn(self) -> Process:
+        self.complete((yield from self.work()))
+
+    def joined(self) -> None:
+        """It has come online."""
+
+    def left(self) -> None:
+        """It has gone offline."""
+
+    def live(self) -> Process:
+        world, own = self.world, np.array([self.device])
+        while True:
+            if not world.availability.online(self.device):
+                self.absent(for_good=world.availability.until(self.device) == NEVER)
+            yield from until_online(world, own)
+            if (leaves := world.availability.until(self.device)) != NEVER:
+                self._departure = Timer(world.clock, leaves - self.now, Phase.DEPART + self.device, self._leave)
+            self.present = True
+            self.joined()
+            while self.present:
+                yield from self.turn()
+                yield Timer(world.clock, 0, Phase.START)
+                if not world.availability.online(self.device):
+                    self._leave(None)
+
+    def absent(self, for_good: bool) -> None:
+        if for_good:
+            self.swarm.count(self.device, None)
+
+    def _leave(self, _: object) -> None:
+        if not self.present:
+            return
+        self.present = False
+        if self._departure:
+            self._departure.cancel()
+        if self._task:
+            self._task.cut(Outcome.LOST)
+        for copy in [*self._attached[0], *self._attached[1]]:
+            copy.abandon()
+        self.left()
+        self.wake()
+
+    def wake(self, _: object = None) -> None:
+        self.inbox.put(None)
+
+    def until(self, condition: Callable[[], object]) -> Process:
+        """Or until it goes offline."""
+        while self.present and not condition():
+            yield self.inbox.get()
+
+    def work(self) -> Generator[simpy.Event, Any, Task]:
+        self.accepted = self.world.updates
+        task = self._task = PeerTask(self)
+        yield from self.until(lambda: task.end is not None)
+        self._task = None
+        if not self.world.availability.online(self.device) and task.settled:  # its battery is flat
+            self._leave(None)
+        return task
+
+    def complete(self, task: Task) -> None:
+        """A round counts once its training is in the node's model."""
+        if task.arrived:
+            task.settle(Outcome.AGGREGATED, 1.0)
+        if task.compute_end is not None:
+            self.round += 1
+            self.counted(updates=task.arrived)
+
+    def counted(self, updates: int) -> None:
+        self.swarm.count(self.device, self.round, updates)
+
+    def draw(self, count: int, among: Sequence[int], fits: Callable[[int], bool] = lambda _: True) -> list["Node"]:
+        """So many online peers, uniformly; all of them if they are too few."""
+        nodes, online = self.swarm.nodes, self.world.availability.online
+        self._draws += 1
+        ranked = shuffled(among, self.swarm.draws.generator(self.device, self._draws))
+        drawn = islice((peer for peer in ranked if peer in nodes and fits(peer) and online(peer)), count)
+        return [nodes[peer] for peer in sorted(drawn)]
+
+    def attach(self, copy: Copy) -> None:
+        """Its radio serves another node's task, and draws power while it does."""
+        up, world = copy.sender is self, self.world
+        if not self._attached[up] and world.energy.metered:
+            world.radios[self.device, up] = Meter(world.energy, self.device, self._leave, first_phase=2 * up)
+        self._attached[up][copy] = None
+
+    def detach(self, copy: Copy) -> None:
+        up, world = copy.sender is self, self.world
+        del self._attached[up][copy]
+        if not self._attached[up] and (meter := world.radios.pop((self.device, up), None)):
+            world.energy.serving[self.device] = world.energy.serving.get(self.device, 0) + meter.joules()
+            if meter.close():
+                world.availability.retire(self.device)
+                Timer(world.clock, 0, Phase.DEPART + self.device, self._leave)

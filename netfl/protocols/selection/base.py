@@ -1,0 +1,131 @@
+"""The base of every selection, and those that need no learned number."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from netfl.engine.clock import Process
+from netfl.errors import InputError
+from netfl.protocols.pool import Devices, Pool
+from netfl.protocols.task import Task
+from netfl.scenario.settings import Extensible
+
+
+class Selection(Extensible):
+    """On its own, this draws uniformly. A subclass overrides what differs, and its fields are its keys."""
+
+    protocols: ClassVar[tuple[str, ...]] = ("sync", "hierarchical", "async")
+    remembers: ClassVar[bool] = True  # the pool keeps a history for it, and gives it only devices that are online
+    by_size: ClassVar[bool] = False  # updates then count equally by default, or size would count twice
+    learned: ClassVar[bool] = False  # it is known to need training
+
+    def check_protocol(self, kind: str) -> None:
+        if kind not in self.protocols:
+            raise InputError(f"{self.kind} has no meaning under the {kind} protocol")
+        if kind == "async" and self.python and type(self).prepare is not Selection.prepare:
+            raise InputError(f"{self.kind} has a prepare method, which needs rounds")
+
+    def check_fleet(self, wanted: int, devices: int) -> None:
+        """Given how many it has to choose, and of how many."""
+
+    @property
+    def listens(self) -> bool:
+        """It reads `pool.reports`."""
+        return self.python is not None
+
+    def prepare(self, devices: Devices, pool: Pool) -> Process:
+        """Before a round's devices are chosen. It may take time, with `pool.probe` and `pool.trial`."""
+        yield from ()
+
+    def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
+        """Devices in the order in which to invite them. The server reads only as far as it needs."""
+        return shuffled(devices, pool.rng)
+
+    def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
+        """Under `async`, a short cut to the head of the ranking: its place in `idle`."""
+        return None
+
+    def observe(self, task: Task, pool: Pool) -> None:
+        """The server has learned that a task has ended."""
+
+    @property
+    def may_withhold(self) -> bool:
+        return type(self).uploads is not Selection.uploads
+
+    def uploads(self, task: Task, pool: Pool) -> bool:
+        """At the end of a device's compute. If not, it sends one number, and the task is `withheld`."""
+        return True
+
+    def predict(self, task: Task, pool: Pool) -> bool:
+        """Set the `result` of a withheld task and say so, for it to count."""
+        return False
+
+
+def shuffled(devices: Sequence[int] | Devices, rng: np.random.Generator) -> Iterator[int]:
+    moved: dict[int, int] = {}  # a Fisher-Yates shuffle that stores only its swaps
+    for last in reversed(range(len(devices))):
+        drawn = int(rng.random() * (last + 1))
+        yield int(devices[moved.get(drawn, drawn)])
+        moved[drawn] = moved.pop(last, last)
+
+
+def in_proportion(devices: Devices, weights: NDArray[np.number], rng: np.random.Generator) -> Devices:
+    """A race of exponential clocks, each at its device's rate, is successive sampling without replacement."""
+    with np.errstate(divide="ignore"):
+        return devices[np.argsort(rng.exponential(size=len(devices)) / weights)]
+
+
+def greatest_first(devices: Devices, values: NDArray[np.number], rng: np.random.Generator) -> Devices:
+    """Ties fall at random, and NaN comes last."""
+    return devices[np.lexsort((rng.random(len(devices)), -values))]
+
+
+def looked_up(known: dict[int, float], devices: Devices, default: float) -> NDArray[np.float64]:
+    return np.array([known.get(device, default) for device in devices.tolist()], float)
+
+
+class UniformSelection(Selection):
+    """Every device is as likely."""
+
+    remembers = False
+
+    kind: Literal["uniform"] = "uniform"
+
+
+class SelectionBySize(Selection):
+    """In proportion to samples held, without replacement. `algorithm.weights` then defaults to `equal`."""
+
+    remembers, by_size = False, True
+
+    kind: Literal["by-size"] = "by-size"
+
+    def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
+        return map(int, in_proportion(devices, pool.samples[devices], pool.rng))
+
+    def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
+        if pool.state.get("of") is not pool.samples:
+            pool.state.update(of=pool.samples, most=int(pool.samples.max()))
+        for _ in idle:  # rejection, until a whole ranking would have been cheaper
+            if pool.rng.random() * pool.state["most"] < pool.samples.item(
+                idle[place := int(pool.rng.integers(len(idle)))]
+            ):
+                return place
+        return None
+
+
+class Fastest(Selection):
+    """Those whose last task was the shortest. Each device is tried once first, and one whose update did not arrive goes
+    to the back."""
+
+    kind: Literal["fastest"] = "fastest"
+    declared: bool = False
+    """Devices declare their speeds, so that none has to be tried."""
+
+    def observe(self, task: Task, pool: Pool) -> None:
+        pool.state[task.device] = pool.durations_s[task.device] if task.arrived else np.inf
+
+    def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
+        seconds = pool.declared_s[devices] if self.declared else looked_up(pool.state, devices, 0)
+        return map(int, greatest_first(devices, -seconds.round(9), pool.rng))

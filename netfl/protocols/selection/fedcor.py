@@ -1,0 +1,117 @@
+"""Tang et al., "FedCor: Correlation-Based Active Client Selection Strategy", CVPR 2022."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from netfl.engine.clock import Process
+from netfl.errors import InputError
+from netfl.protocols.pool import Devices, Pool
+from netfl.protocols.selection.base import Selection, shuffled
+from netfl.scenario.distributions import Floats
+from netfl.scenario.settings import Count
+
+NOISE = 1e-4
+ADAM_LR, FIRST_STEPS, LATER_STEPS = 0.01, 1000, 100
+MOST_DEVICES = 100_000
+Discount = Annotated[float, Field(gt=0, le=1)]
+
+
+class FedCor(Selection):
+    """Models the devices' changes of loss as one Gaussian, and picks those that most lower the whole (Tang et al.,
+    2022). Every device is probed in each warm-up round, and twice around each trial round. `algorithm.weights` defaults
+    to `equal`."""
+
+    protocols = ("sync",)
+    by_size = learned = True
+
+    kind: Literal["fedcor"] = "fedcor"
+    warm_up: Count = 15
+    """Rounds of uniform selection, which give the first records."""
+    refit_every: Count = 10
+    """Rounds between trial rounds, each of which gives one more record."""
+    dimensions: Annotated[int, Field(ge=1, le=1000)] = 15
+    """Of each device's embedding. The covariance is their inner products."""
+    beta: Discount = 0.95
+    """A chosen device's score is multiplied by this, until the next fit."""
+    gamma: Discount = 0.95
+    """A record's weight falls by this in each round."""
+    history: Count = 100
+    """Rounds for which a record is kept."""
+
+    def check_fleet(self, wanted: int, devices: int) -> None:
+        if devices > MOST_DEVICES:
+            raise InputError(f"fedcor probes every device, and takes at most {MOST_DEVICES:,}", "protocol.selection")
+
+    def prepare(self, devices: Devices, pool: Pool) -> Process:
+        state, size = pool.state, len(pool.samples)
+        if pool.round > self.warm_up and (pool.round - self.warm_up) % self.refit_every:
+            return
+        before, after = state.get("losses", {}), (yield from pool.probe(devices))
+        if pool.round > self.warm_up:
+            model = yield from pool.trial(pool.first_online(shuffled(devices, pool.rng), pool.wanted))
+            before, after = after, (yield from pool.probe(devices, model=model))
+        change = np.full(size, np.nan)
+        both = sorted(before.keys() & after.keys())
+        change[both] = [after[device] - before[device] for device in both]
+        records = {
+            round: record for round, record in state.get("records", {}).items() if pool.round - round < self.history
+        }
+        state.update(losses=after, records=records | ({pool.round: change} if np.isfinite(change).any() else {}))
+        if pool.round >= self.warm_up and (records := state["records"]):
+            start = state.get("embedding", pool.rng.normal(0, 0.1, (self.dimensions, size)))
+            weights = self.gamma ** (pool.round - np.array(list(records)))
+            steps = LATER_STEPS if "embedding" in state else FIRST_STEPS
+            state.update(
+                embedding=fitted(start, np.array(list(records.values())), weights, steps), discounts=np.ones(size)
+            )
+            state["fitted"] = pool.round
+
+    def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
+        if "embedding" not in (state := pool.state):
+            return shuffled(devices, pool.rng)
+        ranked = greedy(state["embedding"], pool.samples / pool.samples.sum(), state["discounts"], devices)
+        chosen = pool.first_online(ranked, pool.wanted)
+        state["discounts"][chosen] *= self.beta if pool.round > state["fitted"] else 1
+        return chosen
+
+
+def greedy(embedding: Floats, shares: Floats, discounts: Floats, devices: Devices) -> Iterator[int]:
+    """Each choice conditions the covariance, which is never formed: it is X^T X + noise - V^T V."""
+    explained = np.empty((0, len(shares)))
+    left = np.isin(np.arange(len(shares)), devices)
+
+    def covariance_with(vector: Floats) -> Floats:
+        return embedding.T @ (embedding @ vector) + NOISE * vector - explained.T @ (explained @ vector)
+
+    while left.any():
+        deviations = np.sqrt(np.maximum((embedding**2).sum(0) + NOISE - (explained**2).sum(0), NOISE))
+        best = int(np.where(left, discounts * covariance_with(shares) / deviations, -np.inf).argmax())
+        yield best
+        left[best] = False
+        explained = np.vstack([explained, covariance_with(1.0 * (np.arange(len(shares)) == best)) / deviations[best]])
+
+
+def fitted(embedding: Floats, records: Floats, weights: Floats, steps: int) -> Floats:
+    """Adam on the weighted log-likelihood. A record counts for the devices that answered."""
+    known = np.isfinite(records)
+    counted, records = weights[:, None] * known, np.where(known, records, 0)
+    residuals = (records - (counted * records).sum(0) / np.maximum(counted.sum(0), 1e-300)) * known
+    masks, sort = np.unique(known, axis=0, return_inverse=True)
+    mean, square = np.zeros((2, *embedding.shape))
+    for step in range(1, steps + 1):
+        gradient = sum(
+            slope(embedding * mask, residuals[sort == i], weights[sort == i]) for i, mask in enumerate(masks)
+        )
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        embedding = embedding - ADAM_LR * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
+    return embedding
+
+
+def slope(x: Floats, residuals: Floats, weights: Floats) -> Floats:
+    """Of the weighted sum of (log det C + d^T C^-1 d) / 2, by Woodbury's identity."""
+    solved = np.linalg.solve(x @ x.T + NOISE * np.eye(len(x)), x)  # X C^-1
+    projected = solved @ residuals.T
+    return weights.sum() * solved - (projected * weights) @ (residuals - projected.T @ x) / NOISE

@@ -1,0 +1,76 @@
+"""Ribero and Vikalo, "Communication-Efficient Federated Learning via Optimal Client Sampling", 2020."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from netfl.engine.clock import Process
+from netfl.protocols.pool import Devices, Pool
+from netfl.protocols.selection.base import Selection
+from netfl.protocols.task import Task
+from netfl.scenario.distributions import Floats
+
+Fit = tuple[int, Floats, Floats]  # pairs, their means (u, v), and their centred sums (uu, uv)
+
+
+class Threshold(Selection):
+    """Devices are drawn uniformly, and all train. One whose difference is no longer than the last round's mean less a
+    standard deviation sends only its norm (Ribero and Vikalo, 2020)."""
+
+    protocols = ("sync",)
+    learned = True
+
+    kind: Literal["threshold"] = "threshold"
+    missing: Literal["predict", "zero", "drop"] = "predict"
+    """In place of a withheld update: a least-squares prediction from the server's past models, no change, or
+    nothing."""
+
+    def prepare(self, devices: Devices, pool: Pool) -> Process:
+        state, learner, model = pool.state, pool.learner, pool.server.model
+        if heard := state.get("heard"):
+            norms, samples = np.array(heard).T
+            with np.errstate(invalid="ignore"):
+                mean = np.average(norms, weights=samples)
+                state["threshold"] = mean - math.sqrt(np.average((norms - mean) ** 2, weights=samples))
+        if self.missing == "predict" and "model" in state:
+            state["fit"] = learner.apply(with_pair, state["model"], model, *filter(None, [state.get("fit")]))
+            learner.keep_up(state["fit"])
+        guess = learner.apply(predicted_change, model, *filter(None, [state.get("fit")]))
+        state.update(model=model, guess=learner.as_update(guess, model), norms={}, heard=[])
+        yield from ()
+
+    def uploads(self, task: Task, pool: Pool) -> bool:
+        (norm,) = pool.values([pool.learner.apply(_norm, task.result)])
+        pool.state["norms"][task.device] = norm
+        return not norm <= pool.state.get("threshold", -math.inf)
+
+    def observe(self, task: Task, pool: Pool) -> None:
+        if task.arrived and task.device in pool.state["norms"]:
+            pool.state["heard"].append((pool.state["norms"][task.device], task.samples))
+
+    def predict(self, task: Task, pool: Pool) -> bool:
+        task.result = pool.state["guess"]
+        return self.missing != "drop"
+
+
+def _norm(difference: Floats) -> float:
+    return math.sqrt(np.square(difference, dtype=float).sum())
+
+
+def with_pair(before: Floats, after: Floats, fit: Fit | None = None) -> Fit:
+    """Welford's running sums, which do not cancel as the raw ones would."""
+    pair = np.array([before, after], float)
+    count, means, sums = fit or (0, np.zeros_like(pair), np.zeros_like(pair))
+    with np.errstate(invalid="ignore", over="ignore"):
+        moved = means + (pair - means) / (count + 1)
+        return count + 1, moved, sums + (pair[0] - means[0]) * (pair - moved)
+
+
+def predicted_change(model: Floats, fit: Fit | None = None) -> Floats:
+    """a x + b - x for each value. With fewer than two pairs, or for a value that never moved, there is none."""
+    if not fit or fit[0] < 2:
+        return np.zeros_like(model)
+    _, (u, v), (uu, uv) = fit
+    with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        return np.where(uu > 0, v + uv / uu * (model - u) - model, 0)

@@ -1,0 +1,119 @@
+"""A stack of clients in the middle of their local training, as a client's rule sees it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from netfl.training.batches import Job
+from netfl.training.losses import Measure
+from netfl.training.optimizers import Optimizer
+from netfl.training.stacks import Stack
+
+
+class Batch(NamedTuple):
+    """Each is `[clients, batch, ...]`."""
+
+    x: Tensor
+    y: Tensor
+    shares: Tensor  # each sample's weight in the optimiser's step
+    real: Tensor | None  # False for padding; None if there is none
+
+    @property
+    def mask(self) -> Tensor:
+        """1 for a sample, 0 for padding."""
+        return torch.ones_like(self.shares) if self.real is None else self.real.to(self.shares.dtype)
+
+
+class LocalRule(Protocol):
+    @property
+    def draws(self) -> int:
+        """The independent batches that a step takes."""
+
+    def local_step(self, local: "Local", batch: Batch, *more: Batch) -> None: ...
+
+
+class Local:
+    """Clients come longest first, and drop off the end of every tensor here as they finish."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        optimizer: Optimizer,
+        loss: Measure,
+        jobs: Sequence[Job],
+        references: list[Stack],
+        setup: Any,
+        reports: bool,
+    ) -> None:
+        self._stack, self._optimizer, self._loss, self._references = stack, optimizer, loss, references
+        self.jobs, self.setup, self.step = jobs, setup, 0
+        self.features: Tensor  # of the latest forward pass
+        self.moved_anchors: list[Tensor] | None = None
+        self._sums = optimizer.lr.new_zeros(3, len(jobs)) if reports else None  # samples, losses, squared losses
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Each parameter, `[clients, ...]`, to read or to change in place."""
+        return [slot.value for slot in self._stack.slots]
+
+    @property
+    def lr(self) -> Tensor:
+        return self._optimizer.lr
+
+    @property
+    def anchors(self) -> list[Tensor]:
+        """The point that `mu` pulls towards, to change in place. Its move is then the update's extra vector."""
+        if not self.moved_anchors:
+            self.moved_anchors = self._optimizer.anchors = [anchor.clone() for anchor in self._optimizer.anchors]
+        return [anchor[: len(self.lr)] for anchor in self.moved_anchors]
+
+    def shaped(self, vector: Tensor) -> list[Tensor]:
+        return self._stack.shaped(vector[None])
+
+    def forward(self, x: Tensor, real: Tensor | None) -> Tensor:
+        outputs = self._masked(self._stack.forward(x, real))
+        self.features = getattr(self._stack, "features", outputs)
+        return outputs
+
+    def reference(self, number: int, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The outputs and features of one of the frozen models that came with the job."""
+        stack = self._references[number]
+        return self._masked(stack.forward(batch.x)), getattr(stack, "features", batch.x)
+
+    def _masked(self, outputs: Tensor) -> Tensor:
+        return outputs[..., :classes] if (classes := self.jobs[0].classes) else outputs
+
+    def losses(self, batch: Batch, outputs: Tensor | None = None) -> Tensor:
+        """The scenario's loss, `[clients, batch]`."""
+        outputs = self.forward(batch.x, batch.real) if outputs is None else outputs
+        losses = self._loss.each(outputs, batch.y, batch.real)
+        if self._sums is not None:
+            real = losses.detach() * (mask := batch.mask)
+            self._sums[:, : len(real)] += torch.stack([mask, real, real.square()]).sum(2)
+        return losses
+
+    def descend(self, losses: Tensor, batch: Batch) -> None:
+        """One step of the optimiser on each client's mean of the losses."""
+        self._stack.backward(losses, batch.shares)
+        self._optimizer.step()
+
+    def gradient(self, batch: Batch) -> list[Tensor]:
+        """Of the scenario's loss. The weights stay."""
+        slots = self._stack.slots
+        aims, gradients = [(slot.target, slot.decay) for slot in slots], list(map(torch.zeros_like, self.weights))
+        for slot, gradient in zip(slots, gradients, strict=True):
+            slot.target, slot.decay = gradient, 0
+        self._stack.backward(self.losses(batch), batch.mask / batch.mask.sum(1, keepdim=True))
+        for slot, aim in zip(slots, aims, strict=True):
+            slot.target, slot.decay = aim
+        return gradients
+
+    @cached_property
+    def reports(self) -> list[dict[str, float]]:
+        """Once training has ended: each client's mean loss and mean squared loss on the way."""
+        if self._sums is None:
+            return [{}] * len(self.jobs)
+        return [{"loss": loss, "squared_loss": square} for loss, square in (self._sums[1:] / self._sums[0]).T.tolist()]

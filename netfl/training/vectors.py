@@ -1,0 +1,53 @@
+"""Sums of models and updates."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from netfl.engine.orders import Order
+from netfl.training.batches import Delta
+from netfl.training.net import State
+
+
+def weighted_sum(like: Order[State], terms: Sequence[Order[Any]], weights: Sequence[float]) -> Order[State]:
+    """A chain of orders, so that each term is freed as soon as it is added."""
+    total: Order[State] = Order(_zero, like)
+    for term, weight, seen in zip(terms, weights, accumulate(map(abs, weights)), strict=True):
+        total = Order(partial(_add, weight, abs(weight) / (seen or 1)), total, term)
+    return total
+
+
+def summed(weights: Sequence[float], *terms: State | Delta) -> State:
+    """The same at once, for terms that are all alive anyway."""
+    total, seen = _zero(terms[0]), 0.0
+    for term, weight in zip(terms, weights, strict=True):
+        if weight:
+            total = _add(weight, abs(weight) / (seen := seen + abs(weight)), total, term)
+    return total
+
+
+def _zero(model: State | Delta) -> State:
+    return State(torch.zeros_like(model.parameters), model.buffers)
+
+
+def _add(weight: float, share: float, total: State, term: State | Delta) -> State:
+    """Buffers take the weighted mean whatever the weights sum to: a step past it could make a variance negative."""
+    if not weight:  # a term that does not count may hold anything
+        return total
+    sums = total.extra or tuple(map(torch.zeros_like, term.extra))
+    for vector, part in zip((total.parameters, *sums), (term.parameters, *term.extra), strict=False):
+        vector.add_(part, alpha=weight)
+    return State(total.parameters, mix(total.buffers, term.buffers, share), sums)
+
+
+def mix(old: Tensor, new: Tensor, share: float) -> Tensor:
+    """A convex combination that leaves constant buffers as they are, even infinite masks."""
+    return old if old is new or not len(old) else torch.where(old == new, old, old.lerp(new, share))
+
+
+def moved(model: State, update: State | Delta) -> State:
+    return State(model.parameters + update.parameters, update.buffers)

@@ -1,0 +1,138 @@
+"""What every algorithm and every selection must do, with its default keys."""
+
+import pytest
+import torch
+from conftest import scenario, weights
+from pandas.testing import assert_frame_equal
+
+from netfl.algorithms import ALGORITHMS
+from netfl.checkpoint import Unusable
+from netfl.inputs import Inputs
+from netfl.protocols.selection import SELECTIONS
+from netfl.run import Run
+from netfl.scenario.reading import read_study
+
+KINDS = [cls.model_fields["kind"].default for cls in ALGORITHMS]
+SELECTORS = [cls.model_fields["kind"].default for cls in SELECTIONS]
+SERVERLESS = ["dpsgd", "gossip", "pens"]
+EVERYTHING = KINDS + SELECTORS + SERVERLESS
+ONE_GRADIENT = {"steps": 1, "batch_size": "full", "lr": 0.5}
+NEEDS = {
+    "fedsgd": {"training": ONE_GRADIENT},
+    "qfedsgd": {"training": ONE_GRADIENT},
+    "fedasync": {"protocol": "async"},
+    "fedbuff": {"protocol": "async"},
+    "fedbn": {"model": {"kind": "mlp", "hidden": [32], "norm": "batch"}},
+    "pfnm": {"training": {"epochs": 20}},
+    "fedic": {"protocol": {"server_sample_time": "1 us"}},
+    "pens": {"protocol": {"kind": "pens", "sampled": 4, "selection_rounds": 3}},
+}
+LEARNED = {"power-of-choice", "oort", "fedcor", "threshold", "pens"}
+
+
+def recipe(kind, time, **more):
+    tables = {
+        "data": {"partition": {"kind": "dirichlet", "alpha": 0.5}},
+        "model": {"kind": "mlp", "hidden": [32]},
+        "d": {"count": 8, "step_time": {"dist": "lognormal", "median": "100 ms", "sigma": 0.3}, "jitter": 0.2},
+        "stop": {"time": f"{time} s"},
+        "evaluation": {"every": f"{time / 5} s"},
+    }
+    if kind in KINDS:
+        tables["algorithm"] = kind
+    else:
+        tables["protocol"] = kind if kind in SERVERLESS else {"clients_per_round": 4, "selection": kind}
+    return tables | NEEDS.get(kind, {}) | more
+
+
+def troubled(kind):
+    """Partial work, lost tasks and devices that come and go."""
+    tables = recipe(kind, 150 if kind == "pfnm" else 12)
+    tables["d"] |= {"failure": 0.3, "availability": {"kind": "churn", "online": "30 s", "offline": "2 s"}}
+    if kind not in ("fedasync", "fedbuff", *SERVERLESS):
+        tables["protocol"] = tables.get("protocol", {}) | {"deadline": "1.6 s", "stragglers": "partial"}
+    return tables
+
+
+def execute(tables, store=None):
+    study = read_study(scenario(**tables))
+    return Run(study.variants[0].scenario, 0, Inputs(study.files), False).execute(store=store)
+
+
+def assert_identical(a, b):
+    for table in ("metrics", "tasks", "clients"):
+        assert_frame_equal(getattr(a, table), getattr(b, table), check_exact=True)
+    for name in a.tables:
+        assert_frame_equal(a.tables[name], b.tables[name], check_exact=True)
+    torch.testing.assert_close(a.weights, b.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", EVERYTHING)
+def test_learns(kind):
+    slow = {"pfedme": 250, "pfnm": 300, "qfedavg": 250, "qfedsgd": 80, "fedic": 20, "fedsim": 150, "moon": 120}
+    assert execute(recipe(kind, slow.get(kind, 80))).summary["accuracy"] > (0.7 if kind == "pfnm" else 0.85)
+
+
+class Shelf:
+    """Keeps every checkpoint."""
+
+    def __init__(self, start=None):
+        self.start, self.saved = start, []
+
+    def load(self):
+        return self.start
+
+    def save(self, data):
+        self.saved.append(data)
+
+
+@pytest.mark.parametrize("kind", EVERYTHING)
+def test_repeats_exactly_and_resumes_exactly(kind):
+    tables = troubled(kind) | {"checkpoint": {"every": "1 s"}}
+    first, shelf = execute(tables), Shelf()
+    assert {"aggregated", "lost"} <= set(first.tasks.outcome)
+    assert first.summary["stop_reason"] in ("time", "rounds")
+    assert_identical(first, execute(tables, shelf))
+    for checkpoint in {shelf.saved[len(shelf.saved) // 2], shelf.saved[-1]}:
+        assert_identical(first, execute(tables, Shelf(checkpoint)))
+
+
+def test_a_checkpoint_that_is_damaged_or_of_another_timeline_is_unusable():
+    tables, shelf = troubled("scaffold") | {"checkpoint": {"every": 2}}, Shelf()
+    execute(tables, shelf)
+    with pytest.raises(Unusable, match="truncated"):
+        execute(tables, Shelf(shelf.saved[1][:-100]))
+    tables["d"]["latency"] = "1 ms"
+    with pytest.raises(Unusable, match=r"timeline|replay"):
+        execute(tables, Shelf(shelf.saved[1]))
+
+
+@pytest.mark.parametrize("kind", EVERYTHING)
+def test_stacked_equals_client_by_client(kind, monkeypatch):
+    stacked = execute(troubled(kind))
+    monkeypatch.setattr("netfl.training.stacks.plan", lambda _: "it is being tested")
+    single = execute(troubled(kind))
+    assert stacked.details["training"] == "stacked" != single.details["training"]
+    torch.testing.assert_close(stacked.weights, single.weights, rtol=0, atol=2e-4)
+    assert stacked.metrics.loss.tolist() == pytest.approx(single.metrics.loss.tolist(), abs=2e-4)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in EVERYTHING if kind not in LEARNED])
+def test_timing_only_has_the_same_timeline(simulate, kind):
+    trained, timed = (
+        simulate(timing_only=only, **troubled(kind)).tasks.drop(columns="weight") for only in (False, True)
+    )
+    assert_frame_equal(trained, timed)
+
+
+@pytest.mark.parametrize("kind", sorted(LEARNED))
+def test_a_learned_timeline_refuses_timing_only_by_name(timeline, kind):
+    with pytest.raises(ValueError, match=f"{kind} chooses by learned numbers"):
+        timeline(**recipe(kind, 5))
+
+
+def test_a_study_repeats_byte_for_byte(simulate):
+    first, second = (simulate(**troubled("fedavg")) for _ in range(2))
+    assert weights(first)
+    for file in (path for path in first.folder.rglob("*") if path.is_file()):
+        assert file.read_bytes() == (second.folder / file.relative_to(first.folder)).read_bytes()
