@@ -43,7 +43,7 @@ FINAL = Measure("final")
 
 
 def paired(a: Variant, b: Variant) -> bool:
-    return a.draws == b.draws and a.seeds == b.seeds
+    return (a.study == b.study or a.draws == b.draws) and a.seeds == b.seeds
 
 
 def advantage(variant: Variant, other: Variant, measure: Measure) -> Interval:
@@ -74,12 +74,14 @@ def advantage(variant: Variant, other: Variant, measure: Measure) -> Interval:
 
 
 def _rounding_variance(a: Variant, b: Variant) -> float:
-    """Of a log ratio of costs. The target was met at any time in the evaluation period before it was seen."""
-    times = [own[own > 0] for own in (TIME.of(a), TIME.of(b))]
-    period = math.gcd(*(round(time * 1e6) for time in np.concatenate(times))) / 1e6
-    if len(np.unique(np.concatenate(times))) == 1:  # one value tells nothing of the period
-        return 0.0
-    return sum(float(np.mean((period / own) ** 2)) / 12 for own in times if len(own))
+    """Of a log ratio of costs. The target was met at any time in the evaluation period before it was seen.
+
+    The period is taken as the longest that divides the times of these evaluations, which is never too short.
+    """
+    seen = {time for v in (a, b) for time in np.fmin(TIME.of(v), v.column("time_s")).tolist()}
+    period = math.gcd(*(round(time * 1e6) for time in seen)) / 1e6 if len(seen) > 1 else 0
+    reached = [times[times > 0] for times in (TIME.of(a), TIME.of(b))]
+    return sum(float(np.mean((period / times) ** 2)) / 12 for times in reached if len(times))
 
 
 class Comparison:
@@ -96,8 +98,7 @@ class Comparison:
         self.missing_baseline = None if named else baseline
         first = (named or self._real or self.ran or variants)[0]
         candidates = [v for v in named or self._real if v.family == first.family] or [first]
-        lone_sweep = not named and len(candidates) == len(self._real)  # whose best point would leave nothing to say
-        self.baseline = first if lone_sweep or self.differences else min(candidates, key=self.standing)
+        self.baseline = first if self.differences else min(candidates, key=self.standing)
 
     def _deciding(self) -> Measure:
         if any(variant.problem.metric for variant in self.ran):

@@ -10,6 +10,8 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.patheffects import Normal
+from matplotlib.text import Text
 from matplotlib.ticker import PercentFormatter
 
 from netfl.results.files import replacing
@@ -74,13 +76,14 @@ def save(figure: Figure, stem: Path, **options: Any) -> None:
             path.write_bytes(content)
 
 
-def encode(figure: Figure, **options: Any) -> dict[str, bytes]:
-    """The figure as PNG and as PDF, by suffix."""
-    files = {}
-    for kind, metadata in (("png", {}), ("pdf", {"CreationDate": None})):  # without a date, files repeat exactly
-        figure.savefig(file := io.BytesIO(), format=kind, dpi=DPI, metadata=metadata, **options)
-        files[f".{kind}"] = file.getvalue()
-    return files
+def encode(figure: Figure, outlines: bool = False, **options: Any) -> dict[str, bytes]:
+    """As PNG and as PDF, by suffix. With `outlines` the PDF embeds no font, which halves the whole cost."""
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=DPI, **options)
+    for text in figure.findobj(Text) if outlines else ():
+        text.set_path_effects([Normal()])
+    figure.savefig(pdf, format="pdf", dpi=DPI, metadata={"CreationDate": None}, **options)  # so that files repeat
+    return {".png": png.getvalue(), ".pdf": pdf.getvalue()}
 
 
 def _aligned(runs: Sequence[pd.DataFrame]) -> tuple[np.ndarray, np.ndarray]:

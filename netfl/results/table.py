@@ -13,7 +13,17 @@ from rich.text import Text
 
 from netfl.results.comparison import BYTES, DURATION, ENERGY, FINAL, PACE, TIME, Comparison, Measure
 from netfl.results.variants import Variant, gather
-from netfl.results.wording import amount, answer, gain_parts, incidents, method, metric_name, target_name, unit_of
+from netfl.results.wording import (
+    amount,
+    answer,
+    end_times,
+    gain_parts,
+    incidents,
+    method,
+    metric_name,
+    target_name,
+    unit_of,
+)
 
 GENIE_LABEL = " (genie bound)"
 Columns = list[tuple[str, Callable[[Variant], str]]]  # each one's heading, and its cell for a variant
@@ -32,6 +42,7 @@ def comparison(summary: pd.DataFrame | Mapping[str, Any], baseline: str | None =
     for columns in filter(None, [target_columns(compared), end_columns(compared)]):
         tables.append(table := Table("Variant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True))
         table.columns[0].overflow = "fold"
+        table.columns[0].min_width = min(max(len(variant.label) for variant in compared.variants), 24)
         for heading, _ in columns:
             table.add_column(Text(heading), justify="right", overflow="fold")
         for variant in compared.variants:
@@ -53,7 +64,9 @@ def end_columns(compared: Comparison) -> Columns:
         columns.append(("Update error", mean_of("update_nmse")))
     columns.append(("Work wasted", mean_of("wasted_share", "%")))
     columns.append(("Updates", lambda variant: "-" if variant.failures else f"{variant.column('updates').mean():,.0f}"))
-    return columns + [("Ended at", mean_of("time_s", "s"))] * (compared.measure is not DURATION)
+    return columns + [("Ended at", mean_of("time_s", "s"))] * (
+        compared.measure is not DURATION and len(end_times(compared)) > 1
+    )
 
 
 def mean_of(key: str, unit: str = "") -> Callable[[Variant], str]:

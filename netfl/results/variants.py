@@ -31,7 +31,7 @@ class Variant:
     point: dict[str, str]
     runs: list[dict[str, Any]]
     problem: Problem
-    short: str = ""  # the least that tells it from the others, for plots and sentences
+    short: str = ""  # the least that tells it from the others
     study: str = ""  # named only where several are compared
     draws: str = ""  # variants with equal draws meet the same fleet and data under the same seed
 
@@ -47,6 +47,11 @@ class Variant:
     @property
     def label(self) -> str:
         return self.titled(self.name_and_point)
+
+    @property
+    def quoted(self) -> str:
+        """For a sentence, in which its commas would read as a list."""
+        return f"“{self.short}”" if ", " in self.short else self.short
 
     def titled(self, text: str) -> str:
         return f"{self.study}: " * bool(self.study) + text + " (genie bound)" * self.is_bound

@@ -60,7 +60,7 @@ def gain_parts(gain: Interval, measure: Measure, problem: Problem) -> tuple[str,
     if math.isnan(value) or (high == math.inf and value <= 1) or (low == 0 and value >= 1):  # a bound that says nothing
         return "", ""
     if measure.unit:
-        value_text, *limits = (f"{x:.2f}" if 0.1 <= x < 10 else digits(x) for x in gain)
+        value_text, *limits = (f"{x:.2f}" if 0.1 <= x < 10 else f"{x:.2g}" if x < 1 else digits(x) for x in gain)
         value_text = "≥ " * (high == math.inf) + "≤ " * (low == 0) + value_text + TIMES
     elif problem.metric in FRACTIONS:
         value_text, *limits = (f"{x * 100:+.1f}" for x in gain)
@@ -68,8 +68,7 @@ def gain_parts(gain: Interval, measure: Measure, problem: Problem) -> tuple[str,
         value_text, *limits = (f"{x:+.3g}" for x in gain)
     if math.isnan(low) or math.isnan(high):
         return value_text, ""
-    one_sided = f"over {limits[0]}" if high == math.inf else f"under {limits[1]}" if measure.unit and not low else ""
-    return value_text, one_sided or " to ".join(limits)
+    return value_text, " to ".join(limits).replace("inf", "∞")
 
 
 def listed(names: Sequence[str], most: int = 3, word: str = "and") -> str:
@@ -93,7 +92,7 @@ def answer(comparison: Comparison) -> str:
     if measure is TIME:
         target = target_name(leader.problem)
         if not TIME.of(leader).any():
-            return f"The untrained model of {leader.short} already has {target}; set a harder target."
+            return f"The untrained model of {leader.quoted} already has {target}; set a harder target."
         said = (
             f"reached {target} after {mean}"
             if alone
@@ -110,7 +109,7 @@ def answer(comparison: Comparison) -> str:
         )
     else:
         said = f"applied an update every {mean}" if alone else f"applied updates fastest{average}, one every {mean}"
-    said = f"{leader.short} {said}"
+    said = f"{leader.quoted} {said}"
     if measure is FINAL and leader.problem.target is not None:
         seeds = " on every seed" * any(np.isfinite(TIME.of(variant)).any() for variant in comparison.ranked)
         who = "The run did not reach" if len(leader.runs) == 1 and alone else "No variant reached"
@@ -119,7 +118,7 @@ def answer(comparison: Comparison) -> str:
         said += _margin(comparison, leader) + _doubt(comparison, leader)
     if diverged := sum(run["stop_reason"] == "diverged" for run in leader.runs):
         said += f"; it diverged on {diverged} of {counted(len(leader.runs), 'seed')}"
-    if failed := [variant.short for variant in comparison.variants if variant.failures]:
+    if failed := [variant.quoted for variant in comparison.variants if variant.failures]:
         said += f"; {listed(failed)} had failed runs and could not be ranked"
     return said + "."
 
@@ -131,10 +130,14 @@ def opponent(comparison: Comparison) -> Variant:
 
 def _margin(comparison: Comparison, leader: Variant) -> str:
     other, measure = opponent(comparison), comparison.measure
-    value, interval = gain_parts(advantage(leader, other, measure), measure, leader.problem)
+    value, interval = gain_parts(gain := advantage(leader, other, measure), measure, leader.problem)
+    if measure is TIME and not other.failures and (missed := int(np.isnan(TIME.of(other)).sum())):
+        seeds = f" on {missed} of {len(other.runs)} seeds" * (missed < len(other.runs))
+        bound = f" (with {CONFIDENCE:.0%} confidence a speed-up of at least {gain.low:.2f}{TIMES})"
+        return f", while {other.quoted} missed it{seeds}{bound * measure.lead(gain)}"
     points = " points" * (leader.problem.metric in FRACTIONS)
-    margin = f"{value.replace('≥', 'at least')} as fast as" if measure.unit else f"a gain of {value}{points} over"
-    return f", {margin} {other.short}" + f" ({INTERVAL}: {interval})" * bool(interval) if value else ""
+    margin = f"{value} as fast as" if measure.unit else f"a gain of {value}{points} over"
+    return f", {margin} {other.quoted}" + f" ({INTERVAL}: {interval})" * bool(interval) if value else ""
 
 
 def _doubt(comparison: Comparison, leader: Variant) -> str:
@@ -142,7 +145,7 @@ def _doubt(comparison: Comparison, leader: Variant) -> str:
         return ""
     if len(leader.runs) == 1:
         return ", but one seed allows no interval, so that may be chance"
-    rivals = listed([variant.short for variant in comparison.rivals], word="or")
+    rivals = listed([variant.quoted for variant in comparison.rivals], word="or")
     if all(_repeats(comparison.measure.of(variant)) for variant in (leader, *comparison.rivals)):
         return f", but the seeds do not differ, so no interval separates it from {rivals}"
     return f", but {len(leader.runs)} seeds do not separate it from {rivals}"
@@ -173,12 +176,16 @@ def incidents(comparison: Comparison) -> list[str]:
         )
         for what, count in said.items():
             if what:
-                whom.setdefault(f"{what} ({count} of {counted(len(variant.runs), 'seed')})", []).append(variant.short)
+                whom.setdefault(f"{what} ({count} of {counted(len(variant.runs), 'seed')})", []).append(variant.quoted)
     lines = [
-        f"{'Every variant' if len(names) == len(comparison.variants) > 1 else '; '.join(names)}: {what}"
+        f"{'Every variant' if len(names) == len(comparison.variants) > 1 else listed(names, 6)}: {what}"
         for what, names in whom.items()
     ]
     return lines[:MOST_REMARKS] + ["summary.csv has more notes."] * (len(lines) > MOST_REMARKS)
+
+
+def end_times(comparison: Comparison) -> list[float]:
+    return list({run["time_s"] for variant in comparison.ran for run in variant.finished})
 
 
 def method(comparison: Comparison) -> list[str]:
@@ -187,14 +194,16 @@ def method(comparison: Comparison) -> list[str]:
     counts = sorted({len(variant.runs) for variant in comparison.variants})
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     lines = [f"Mean ± standard deviation over {seeds} seeds."] * (counts[-1] > 1)
+    if len(ends := end_times(comparison)) == 1:
+        lines.append(f"Every run ended at {amount(np.array(ends), 's')}.")
     if comparison.missing_baseline:
         lines.append(f"The baseline {comparison.missing_baseline} has no finished run.")
     if others and counts[-1] == 1:
-        lines.append(f"Gains are over {baseline.short}. One seed allows no interval; set repeats.")
+        lines.append(f"Gains are over {baseline.quoted}. One seed allows no interval; set repeats.")
     elif others:
-        unpaired = [variant.short for variant in others if not paired(variant, baseline)]
+        unpaired = [variant.quoted for variant in others if not paired(variant, baseline)]
         how = "" if len(unpaired) == len(others) else ", paired by seed"
-        lines.append(f"Gains are over {baseline.short}, each with its {INTERVAL}{how}.")
+        lines.append(f"Gains are over {baseline.quoted}, each with its {INTERVAL}{how}.")
         if unpaired:
             lines.append(f"Not paired, as seeds, fleet or data differ from the baseline's: {listed(unpaired)}.")
     return lines

@@ -60,7 +60,7 @@ def _written(page: Page) -> str:
     return page.html(
         title=": ".join(filter(None, ["netfl report", ", ".join(filter(None, names))])),
         size=f"{counted(families, 'variant')}, {counted(runs, 'run')}",
-        answer=answer(page.compared),
+        answer=re.sub(r"(?<=\d) (?=s\b)", "\N{NO-BREAK SPACE}", answer(page.compared)),
         why=reasons.why(page),
         warnings=list(results.warnings(page)),
     )

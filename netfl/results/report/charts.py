@@ -82,7 +82,7 @@ def learning_curves(
         axes.text(0.01, target, "target", transform=axes.get_yaxis_transform(), va="bottom", color=GREY, size=8)
     name = metric_name(problem)
     axes.set(xlabel=label, ylabel=f"Test {name}" if unit_of(FINAL, problem) else clipped(name[:1].upper() + name[1:]))
-    if cost.unit != "s" and max(ends) > 20 * min(ends) > 0:
+    if cost.unit != "s" and max(ends) > 8 * min(ends) > 0:
         least = min(x[x > 0][0] for x, _ in curves.values() if x[-1] > 0)
         axes.set(xscale="log", xlim=(least / scale, max(ends) / scale))
         numbered(axes.xaxis, logarithmic_span=max(ends) / least)

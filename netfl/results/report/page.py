@@ -27,6 +27,7 @@ class Section:
     lead: str = ""
     figures: list[dict[str, str]] = field(default_factory=list)
     tables: list[dict[str, Any]] = field(default_factory=list)
+    folded: dict[str, list[str]] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
 
@@ -46,7 +47,7 @@ class Page:
         self._sections.append(Section(title, lead))
 
     def figure(self, name: str, axes: Axes, caption: str) -> None:
-        files = encode(cast(Figure, axes.figure))
+        files = encode(cast(Figure, axes.figure), outlines=name != MAIN_FIGURE)
         self.figures |= {name + suffix: content for suffix, content in files.items()}
         self._sections[-1].figures.append({"name": name, "png": b64encode(files[".png"]).decode(), "caption": caption})
 
@@ -57,10 +58,14 @@ class Page:
             {"name": variant.short, "look": self.looks.get(variant), "cells": [cell(variant) for _, cell in columns]}
             for variant in variants[:MOST_ROWS]
         ]
-        caption += f" The first {len(rows)} of {len(variants):,} rows." * (len(rows) < len(variants))
+        caption += f" (the first {len(rows)} of {len(variants):,} rows)" * (len(rows) < len(variants))
         if columns and rows:
             headings = [heading for heading, _ in columns]
             self._sections[-1].tables.append({"headings": headings, "rows": rows, "caption": caption, "prose": prose})
+
+    def fold(self, heading: str, lines: list[str]) -> None:
+        """A list that opens on a click."""
+        self._sections[-1].folded[heading] = lines
 
     def remark(self, *remarks: str) -> None:
         self._sections[-1].remarks += remarks

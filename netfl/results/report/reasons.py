@@ -53,12 +53,12 @@ def why(page: Page) -> str:
         pace = [TIME.of(v).mean(keepdims=True) / n.mean() for v, n in zip((leader, other), updates, strict=True)]
         said.append(
             f"It needed {counts[0]} updates, one every {amount(pace[0], 's')}; "
-            f"{other.short} needed {counts[1]}, one every {amount(pace[1], 's')}."
+            f"{other.quoted} needed {counts[1]}, one every {amount(pace[1], 's')}."
         )
     part = max((part for part in own if part != "compute"), key=lambda part: others[part] - own[part])
     if others[part] - own[part] > 0.05:
         said.append(
-            f"It spent {own[part]:.0%} of its time {DOINGS[part]}, against {others[part]:.0%} for {other.short}."
+            f"It spent {own[part]:.0%} of its time {DOINGS[part]}, against {others[part]:.0%} for {other.quoted}."
         )
     if (wasted := leader.column("wasted_share").mean()) > 0.1:
         said.append(f"The price: {wasted:.0%} of its compute was thrown away.")
@@ -87,7 +87,7 @@ def time(page: Page) -> None:
             "from the quickest to the slowest."
         )
         page.figure("timeline", charts.timeline(timelines), caption)
-    if partial := [f"{d.seeds} of {v.short}" for v, d in page.details.items() if d.seeds < len(v.runs)]:
+    if partial := [f"{d.seeds} of {v.quoted}" for v, d in page.details.items() if d.seeds < len(v.runs)]:
         page.remark(f"From here on, tasks and devices are those of the first finished seeds: {listed(partial, 12)}.")
 
 
@@ -109,7 +109,7 @@ def _waste(page: Page) -> None:
     columns: Columns = [("Tasks", lambda v: f"{waste[v]['tasks']:,.0f} of {waste[v]['all']:,.0f}")]
     columns += [("Compute", cost("s")), ("Bytes", cost("B"))]
     columns += [("Energy", cost("J"))] * any(own["J"] > 0 for own in waste.values())
-    page.table(columns, waste, "Wasted in a run.")
+    page.table(columns, waste, "Wasted in a run")
 
 
 def voices(page: Page) -> None:
@@ -123,8 +123,8 @@ def voices(page: Page) -> None:
         for variant, own in groups.items()
     }
     fair = f"Below 1{TIMES} is heard too little."
-    caption = "A group's share of the aggregation weight over its share of the data; for a quarter of the devices by "
-    _voice_map(page, "devices", devices, "Devices", f"{caption}speed, over 25%. {fair}")
+    caption = "A group's share of the aggregation weight over its share of the data. For a quarter of the devices by"
+    _voice_map(page, "devices", devices, "Devices", f"{caption} speed, its share over 25%. {fair}")
     labels = {variant: details.means("labels") for variant, details in served.items()}
     _voice_map(page, "labels", labels, "Label", f"A label's share of the weight over its share of the data. {fair}")
     counts = {variant: details.means("devices") for variant, details in served.items()}
@@ -179,7 +179,7 @@ def spreads(page: Page) -> None:
     fairness = {"accuracy_worst_tenth": "Worst tenth", "accuracy_best_tenth": "Best tenth"}
     columns = _known(page, fairness, "%") + _known(page, {"accuracy_variance": "Variance (%²)"})
     columns += _known(page, {"accuracy_speed_q1": "Slowest quarter", "accuracy_speed_q4": "Fastest quarter"}, "%")
-    page.table(columns + _known(page, {"forgetting": "Forgetting"}, "%"), page.looks, "The devices' final accuracy.")
+    page.table(columns + _known(page, {"forgetting": "Forgetting"}, "%"), page.looks, "The devices' final accuracy")
 
 
 def peers(page: Page) -> None:

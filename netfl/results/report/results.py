@@ -18,6 +18,7 @@ from netfl.results.wording import INTERVAL, gain_parts, incidents, listed, metho
 
 MOST_CURVES = 35
 MOST_SETTINGS = 12
+MOST_SHARED = 200
 
 
 def comparison(page: Page) -> None:
@@ -28,11 +29,13 @@ def comparison(page: Page) -> None:
         what = "final " + metric_name(compared.problem) if compared.measure is FINAL else "speed"
         caption = f"Each variant's {what} against the baseline's. Right of the line is better"
         if any(len(variant.runs) > 1 for variant in page.looks):
-            caption += f"; a {INTERVAL} that crosses the line shows no difference"
+            caption += f"; a {INTERVAL} that crosses it leaves the order open"
+        if any(np.isnan(compared.measure.of(variant)).any() for variant in page.looks) and compared.measure.totals:
+            caption += ". An arrow is a bound, from the end of a run that missed the target"
         page.figure("gains", charts.gains(compared, page.looks), caption + ".")
     ranked = compared.variants if compared.differences else sorted(compared.variants, key=compared.standing)
-    page.table(target_columns(compared), ranked, "To the target.")
-    page.table(end_columns(compared), ranked, "At the end of the run.")
+    page.table(target_columns(compared), ranked, "To the target")
+    page.table(end_columns(compared), ranked, "At the end of the run")
     page.remark(*incidents(compared), *method(compared))
     if len(compared.ran) > 2 and len(compared.baseline.runs) > 1:
         page.remark("Each interval stands alone: of twenty, about one misses the true value.")
@@ -93,9 +96,10 @@ def sweeps(page: Page) -> None:
 
 def warnings(page: Page) -> Iterator[str]:
     """What qualifies the answer."""
-    if edged := [variant.short for variant in page.compared.variants if page.source[variant].at_edge(variant)]:
+    if edged := [variant.quoted for variant in page.compared.variants if page.source[variant].at_edge(variant)]:
         yield f"The tuned value of {listed(edged)} lies at the edge of its grid; a wider grid may do better."
-    if len({variant.draws for variant in page.compared.ran}) > 1 and not page.compared.differences:
+    draws = {frozenset(variant.draws for variant in study.variants if variant.finished) for study in page.studies}
+    if len(draws) > 1 and not page.compared.differences:
         yield "The studies differ in their fleet or in how the data is dealt, which may itself explain a difference."
     if page.compared.ran and not any(variant.problem.metric for variant in page.compared.ran):
         yield "Timing only: nothing was trained, so this says nothing about how well a variant learns."
@@ -115,6 +119,8 @@ def settings(page: Page) -> None:
     columns.append(("Seeds", lambda variant: listed([str(seed) for seed in variant.seeds], 6)))
     columns.append(("Training", lambda variant: str(page.details[variant].about.get("training", "-"))))
     page.table(columns, page.details, prose=True)
+    shared = [f"{key} = {text}" for own in list(flat.values())[:1] for key, text in own.items() if key not in differing]
+    page.fold("Shared settings" if differing else "The scenario", shared[:MOST_SHARED])
     page.remark("Each run's run.json has all of its settings.")
 
 
