@@ -37,6 +37,8 @@ class Measure:
 TIME = Measure("time_to_target_s", "s", ("time_s",))
 BYTES = Measure("bytes_to_target", "B", ("bytes_up", "bytes_down"))
 ENERGY = Measure("energy_to_target_j", "J", ("energy_j",))
+STAY = Measure("time_to_stay_s", "s")
+UPDATES = Measure("updates_to_target", "updates")
 DURATION = Measure("time_s", "s")
 PACE = Measure("time_per_update_s", "s")
 FINAL = Measure("final")
@@ -87,13 +89,13 @@ def _rounding_variance(a: Variant, b: Variant) -> float:
 class Comparison:
     """Variants against a baseline: the named one, or else the first. Of a swept variant, its best point."""
 
-    def __init__(self, variants: list[Variant], baseline: str | None = None) -> None:
+    def __init__(self, variants: list[Variant], baseline: str | None = None, by: Measure | None = None) -> None:
         self.variants = variants
         self.ran = [variant for variant in variants if variant.finished]
         self.problem = self.ran[0].problem if self.ran else Problem(None, "max", None)
         self.differences = [key for key in Problem._fields if len({getattr(v.problem, key) for v in self.ran}) > 1]
         self._real = [variant for variant in self.ran if not variant.is_bound]
-        self.measure = self._deciding()
+        self.measure = by or self._deciding()
         named = [variant for variant in self.ran if baseline and variant.is_called(baseline)]
         self.missing_baseline = None if named else baseline
         first = (named or self._real or self.ran or variants)[0]

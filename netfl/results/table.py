@@ -19,9 +19,8 @@ from netfl.results.wording import (
     end_times,
     gain_parts,
     incidents,
+    measure_name,
     method,
-    metric_name,
-    target_name,
     unit_of,
 )
 
@@ -42,24 +41,19 @@ def comparison(summary: pd.DataFrame | Mapping[str, Any], baseline: str | None =
     for columns in filter(None, [target_columns(compared), end_columns(compared)]):
         tables.append(table := Table("Variant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True))
         table.columns[0].overflow = "fold"
-        table.columns[0].min_width = min(max(len(variant.label) for variant in compared.variants), 24)
         for heading, _ in columns:
             table.add_column(Text(heading), justify="right", overflow="fold")
         for variant in compared.variants:
-            table.add_row(Text(variant.label), *(Text(cell(variant)) for _, cell in columns))
+            table.add_row(Text(variant.short), *(Text(cell(variant)) for _, cell in columns))
     return Group(*tables, *map(Text, [*incidents(compared), *method(compared), answer(compared)]))
 
 
 def target_columns(compared: Comparison) -> Columns:
-    target = "target" if compared.differences else target_name(compared.problem).removesuffix(" accuracy")
-    headings = {TIME: (f"Time to {target}", "Speed-up"), BYTES: ("Bytes", "Saving"), ENERGY: ("Energy", "Saving")}
-    return _measured(compared, headings)
+    return _measured(compared, {TIME: "Speed-up", BYTES: "Saving", ENERGY: "Saving"})
 
 
 def end_columns(compared: Comparison) -> Columns:
-    final = "Final " + ("metric" if "metric" in compared.differences else metric_name(compared.problem))
-    headings = {FINAL: (final, "Gain"), DURATION: ("Ended at", "Speed-up"), PACE: ("Time per update", "Speed-up")}
-    columns = _measured(compared, headings)
+    columns = _measured(compared, {FINAL: "Gain", DURATION: "Speed-up", PACE: "Speed-up"})
     if any((variant.column("update_nmse") > 0).any() for variant in compared.ran):
         columns.append(("Update error", mean_of("update_nmse")))
     columns.append(("Work wasted", mean_of("wasted_share", "%")))
@@ -73,12 +67,13 @@ def mean_of(key: str, unit: str = "") -> Callable[[Variant], str]:
     return lambda variant: amount(variant.column(key), unit)
 
 
-def _measured(compared: Comparison, headings: dict[Measure, tuple[str, str]]) -> Columns:
+def _measured(compared: Comparison, gains: dict[Measure, str]) -> Columns:
     columns: Columns = []
-    for measure in filter(headings.__contains__, compared.measures):
-        columns.append((headings[measure][0], partial(value_cell, measure)))
+    for measure in (measure for measure in compared.measures if measure in gains):
+        heading = measure_name(measure, compared).replace("% accuracy", "%")
+        columns.append((heading, partial(value_cell, measure)))
         if len(compared.variants) > 1:
-            columns.append((headings[measure][1], partial(_gain_cell, compared, measure)))
+            columns.append((gains[measure], partial(_gain_cell, compared, measure)))
     return columns
 
 

@@ -1,9 +1,10 @@
 """The rows of summary.csv, gathered by variant and sweep point."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ import numpy as np
 import pandas as pd
 
 from netfl.results.files import run_keys
+
+_POINT_ZERO = re.compile(r"(=-?\d+)\.0(?=,|$)")
 
 
 class Problem(NamedTuple):
@@ -58,9 +61,11 @@ class Variant:
 
     def is_called(self, text: str) -> bool:
         """By its name, with or without its point and its study; or by its study alone."""
-        text = ", ".join(part.removesuffix(".0") if "=" in part else part for part in text.split(", "))
-        names = (self.name, self.name_and_point)
-        return text in (self.study, *names, *(f"{self.study}: {name}" for name in names))
+        names = [prefix + name for prefix in ("", f"{self.study}: ") for name in (self.name, self.name_and_point)]
+        return _POINT_ZERO.sub(r"\1", text) in (self.study, *(_POINT_ZERO.sub(r"\1", name) for name in names))
+
+    def without(self, keys: Collection[str]) -> "Variant":
+        return replace(self, point={key: value for key, value in self.point.items() if key not in keys})
 
     @cached_property
     def is_bound(self) -> bool:

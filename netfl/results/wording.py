@@ -6,7 +6,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netfl.results.comparison import DURATION, FINAL, PACE, TIME, Comparison, Measure, advantage, paired
+from netfl.results.comparison import (
+    BYTES,
+    DURATION,
+    ENERGY,
+    FINAL,
+    PACE,
+    STAY,
+    TIME,
+    UPDATES,
+    Comparison,
+    Measure,
+    advantage,
+    paired,
+)
 from netfl.results.intervals import CONFIDENCE, Interval
 from netfl.results.variants import Problem, Variant
 
@@ -52,6 +65,20 @@ def metric_name(problem: Problem) -> str:
 def target_name(problem: Problem) -> str:
     name, target = metric_name(problem), problem.target or 0
     return f"{target * 100:g}% {name}" if problem.metric in FRACTIONS else f"{name} {target:g}"
+
+
+def measure_name(measure: Measure, comparison: Comparison) -> str:
+    target = "target" if comparison.differences else target_name(comparison.problem)
+    return {
+        TIME: f"Time to {target}",
+        STAY: f"Time to stay at {target}",
+        UPDATES: f"Updates to {target}",
+        BYTES: "Bytes",
+        ENERGY: "Energy",
+        DURATION: "Duration",
+        PACE: "Time per update",
+        FINAL: "Final " + ("metric" if "metric" in comparison.differences else metric_name(comparison.problem)),
+    }[measure]
 
 
 def gain_parts(gain: Interval, measure: Measure, problem: Problem) -> tuple[str, str]:
@@ -130,6 +157,8 @@ def opponent(comparison: Comparison) -> Variant:
 
 def _margin(comparison: Comparison, leader: Variant) -> str:
     other, measure = opponent(comparison), comparison.measure
+    if np.array_equal(measure.of(leader), measure.of(other)):
+        return f", level with {other.quoted}"
     value, interval = gain_parts(gain := advantage(leader, other, measure), measure, leader.problem)
     if measure is TIME and not other.failures and (missed := int(np.isnan(TIME.of(other)).sum())):
         seeds = f" on {missed} of {len(other.runs)} seeds" * (missed < len(other.runs))
@@ -141,12 +170,13 @@ def _margin(comparison: Comparison, leader: Variant) -> str:
 
 
 def _doubt(comparison: Comparison, leader: Variant) -> str:
-    if not comparison.rivals:
+    measure, other = comparison.measure, opponent(comparison)
+    if not [v for v in comparison.rivals if v is not other or not np.array_equal(measure.of(leader), measure.of(v))]:
         return ""
     if len(leader.runs) == 1:
         return ", but one seed allows no interval, so that may be chance"
     rivals = listed([variant.quoted for variant in comparison.rivals], word="or")
-    if all(_repeats(comparison.measure.of(variant)) for variant in (leader, *comparison.rivals)):
+    if all(_repeats(measure.of(variant)) for variant in (leader, *comparison.rivals)):
         return f", but the seeds do not differ, so no interval separates it from {rivals}"
     return f", but {len(leader.runs)} seeds do not separate it from {rivals}"
 
@@ -194,7 +224,7 @@ def method(comparison: Comparison) -> list[str]:
     counts = sorted({len(variant.runs) for variant in comparison.variants})
     seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
     lines = [f"Mean ± standard deviation over {seeds} seeds."] * (counts[-1] > 1)
-    if len(ends := end_times(comparison)) == 1:
+    if len(ends := end_times(comparison)) == 1 and comparison.measure is not DURATION:
         lines.append(f"Every run ended at {amount(np.array(ends), 's')}.")
     if comparison.missing_baseline:
         lines.append(f"The baseline {comparison.missing_baseline} has no finished run.")

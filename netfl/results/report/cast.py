@@ -7,7 +7,8 @@ from netfl.results.plots import COLOURS, DASHES
 from netfl.results.report.canvas import Look
 from netfl.results.variants import Variant
 
-MOST_FEATURED = 12
+PALETTE = (*COLOURS, "#882255", "#999933", "#332288", "#44AA99", "#888888")  # and Paul Tol's
+MOST_FEATURED = len(PALETTE)
 
 
 def family_look(variants: list[Variant], family: str) -> Look:
@@ -35,4 +36,4 @@ def featured(compared: Comparison) -> dict[Variant, Look]:
 
 
 def _look(number: int) -> Look:
-    return Look(COLOURS[number % len(COLOURS)], DASHES[number % len(DASHES)])
+    return Look(PALETTE[number % len(PALETTE)], DASHES[number % len(DASHES)])

@@ -22,7 +22,7 @@ class Timeline(NamedTuple):
     ends: np.ndarray  # [start and the four phases' ends, task]
     device: np.ndarray
     outcome: np.ndarray
-    until: float  # it is complete up to this time
+    until: float  # the first start that it lacks; or, if that is 0, its last end
 
 
 class Details:
@@ -69,9 +69,8 @@ class Details:
         self._add("time", breakdown(ends, duration, resend, _resends_downloads(self.about["scenario"])))
         if not self.seeds:
             first = tasks.iloc[:TIMELINE_TASKS]
-            beyond = ends[0][len(first)] if len(tasks) > len(first) else 0
             shown = np.array([end[: len(first)] for end in ends])
-            until = beyond or (shown[-1].max() if len(tasks) > len(first) else duration)
+            until = duration if len(first) == len(tasks) else ends[0][len(first)] or shown[-1].max()
             self.timeline = Timeline(shown, first.device.to_numpy(), first.outcome.to_numpy(str), until)
 
     def _read_waste(self, tasks: pd.DataFrame) -> None:

@@ -87,8 +87,8 @@ def time(page: Page) -> None:
             "from the quickest to the slowest."
         )
         page.figure("timeline", charts.timeline(timelines), caption)
-    if partial := [f"{d.seeds} of {v.quoted}" for v, d in page.details.items() if d.seeds < len(v.runs)]:
-        page.remark(f"From here on, tasks and devices are those of the first finished seeds: {listed(partial, 12)}.")
+    if partial := [f"{v.quoted} ({d.seeds})" for v, d in page.details.items() if d.seeds < len(v.runs)]:
+        page.remark(f"Tasks and devices are those of only the first finished seeds for {listed(partial, 12)}.")
 
 
 def _waste(page: Page) -> None:

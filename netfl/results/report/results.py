@@ -1,7 +1,7 @@
 """The sections that say what came out: the comparison, the learning curves, sweeps and tuning."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,13 @@ def comparison(page: Page) -> None:
     compared = page.compared
     page.section("Comparison" if len(compared.variants) > 1 else "Result")
     _curves(page, "time")
-    if any(gain_parts(compared.gain(v, compared.measure), compared.measure, v.problem)[0] for v in page.looks):
+    gains = [gain_parts(compared.gain(v, compared.measure), compared.measure, v.problem)[0] for v in page.looks]
+    if any(gains):
         what = "final " + metric_name(compared.problem) if compared.measure is FINAL else "speed"
         caption = f"Each variant's {what} against the baseline's. Right of the line is better"
         if any(len(variant.runs) > 1 for variant in page.looks):
             caption += f"; a {INTERVAL} that crosses it leaves the order open"
-        if any(np.isnan(compared.measure.of(variant)).any() for variant in page.looks) and compared.measure.totals:
+        if any(gain.startswith(("≥", "≤")) for gain in gains):
             caption += ". An arrow is a bound, from the end of a run that missed the target"
         page.figure("gains", charts.gains(compared, page.looks), caption + ".")
     ranked = compared.variants if compared.differences else sorted(compared.variants, key=compared.standing)
@@ -77,30 +78,38 @@ def sweeps(page: Page) -> None:
         shown = (look for own, look in page.looks.items() if own.family == variant.family)
         return next(shown, None) or family_look([*page.compared.variants, variant], variant.family)
 
+    def draw(name: str, studies: Iterable[Comparison]) -> None:
+        for number, (axes, caption) in enumerate((chart for own in studies for chart in sweep_charts(own, look)), 1):
+            page.figure(f"{name}-{number}", axes, caption)
+
     page.section("Sweep")
-    for number, (axes, caption) in enumerate(sweep_charts(page.compared, look), 1):
-        page.figure(f"sweep-{number}", axes, caption)
-    if page.compared.problem.metric:
+    draw("sweep", (Comparison(study.variants) for study in page.studies))
+    if page.compared.problem.metric and not _choices(page):
         page.remark("The best of many points is flattered by luck. With [tune] it is chosen on other data and seeds.")
     page.section("Tuning", "Each variant's point was chosen on a validation split, with seeds of its own.")
-    tunings = (Comparison(tuning.variants) for study in page.studies if (tuning := study.tuning()))
-    for number, (axes, caption) in enumerate((chart for own in tunings for chart in sweep_charts(own, look)), 1):
-        page.figure(f"tuning-{number}", axes, caption)
-    tuned = [variant for variant in page.compared.variants if page.source[variant].about.get("tuning")]
+    draw("tuning", filter(None, (study.tuning() for study in page.studies)))
+    choices = _choices(page)
     columns: Columns = [
-        ("Chosen point", lambda variant: variant.name_and_point.removeprefix(variant.name).lstrip(", ") or "-"),
-        ("At the edge of its grid", lambda variant: ", ".join(page.source[variant].at_edge(variant)) or "-"),
+        ("Chosen point", lambda variant: ", ".join(f"{k} = {v}" for k, v in choices[variant]["point"].items())),
+        ("At the edge of its grid", lambda variant: ", ".join(choices[variant]["at_edge"]) or "-"),
     ]
-    page.table(columns, tuned, prose=True)
+    page.table(columns, choices, prose=True)
+
+
+def _choices(page: Page) -> dict[Variant, dict[str, Any]]:
+    return {variant: choice for variant in page.compared.variants if (choice := page.source[variant].choice(variant))}
 
 
 def warnings(page: Page) -> Iterator[str]:
     """What qualifies the answer."""
-    if edged := [variant.quoted for variant in page.compared.variants if page.source[variant].at_edge(variant)]:
-        yield f"The tuned value of {listed(edged)} lies at the edge of its grid; a wider grid may do better."
+    if edged := [variant.quoted for variant, choice in _choices(page).items() if choice["at_edge"]]:
+        yield f"A tuned value of {listed(edged)} lies at the edge of its grid; a wider grid may do better."
     draws = {frozenset(variant.draws for variant in study.variants if variant.finished) for study in page.studies}
     if len(draws) > 1 and not page.compared.differences:
         yield "The studies differ in their fleet or in how the data is dealt, which may itself explain a difference."
+    ends = [run["time_s"] for v in page.compared.ranked for run in v.runs if run["stop_reason"] != "diverged"]
+    if page.compared.measure is FINAL and len(page.compared.ranked) > 1 and ends and max(ends) > 1.1 * min(ends):
+        yield "The runs ended at different times, so their final values do not say which variant is faster."
     if page.compared.ran and not any(variant.problem.metric for variant in page.compared.ran):
         yield "Timing only: nothing was trained, so this says nothing about how well a variant learns."
 

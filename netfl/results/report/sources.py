@@ -11,12 +11,10 @@ from typing import Any
 import pandas as pd
 
 from netfl.errors import InputError, blame
-from netfl.results.comparison import BYTES, ENERGY, TIME
+from netfl.results.comparison import BYTES, ENERGY, FINAL, STAY, TIME, UPDATES, Comparison
 from netfl.results.files import FORMAT
 from netfl.results.files import _read_csv as read_csv
-from netfl.results.variants import Variant, gather, shorten
-
-DEALING = ("partition", "speed_correlation")  # the keys of [data] that leave the data set what it is
+from netfl.results.variants import Problem, Variant, gather, shorten
 
 
 @dataclass
@@ -54,18 +52,27 @@ class Source:
                 raise InputError(f"has format {about['format']}, from a later netfl; this one reads up to {FORMAT}")
             return about
 
-    def tuning(self) -> "Source | None":
-        """The runs that chose each variant's point."""
+    def tuning(self) -> Comparison | None:
+        """The runs that chose each variant's point, ranked as they were then."""
         if not (self.folder / "tuning/summary.csv").exists():
             return None
-        tuning = _read(self.folder / "tuning")
-        for variant in tuning.variants:
+        variants = _read(self.folder / "tuning").variants
+        by = next((choice.get("by") for choice in self._choices.values()), None)
+        for variant in variants:
             variant.study = self.title
-        return tuning
+            if by == "loss":
+                variant.problem = Problem("loss", "min", None)
+        measure = {"time_to_stay": STAY, "updates_to_target": UPDATES, "metric": FINAL}.get(by or "")
+        return Comparison(variants, by=measure)
 
-    def at_edge(self, variant: Variant) -> list[str]:
-        """The tuned keys whose best value was the first or last of their grid."""
-        return (self.about.get("tuning") or {}).get(variant.name, {}).get("at_edge", [])
+    def choice(self, variant: Variant) -> dict[str, Any]:
+        """What tuning chose for it. A choice is filed under the variant's name and the swept keys that it left."""
+        own = (choice for name, choice in self._choices.items() if variant.without(choice["point"]).is_called(name))
+        return next(own, {})
+
+    @property
+    def _choices(self) -> dict[str, Any]:
+        return self.about.get("tuning") or {}
 
 
 def read_sources(folders: Sequence[Path]) -> list[Source]:
@@ -81,7 +88,7 @@ def read_sources(folders: Sequence[Path]) -> list[Source]:
             if variant.finished:
                 about = source.run_json(variant)
                 if title:
-                    _identify(variant, about["scenario"])
+                    _identify(variant, about)
                 _complete(source, variant)
         shorten(source.variants)
     return sources
@@ -119,12 +126,17 @@ def _titles(sources: list[Source]) -> list[str]:
     return next(names for names in choices if all(names) and len(set(names)) == len(names))
 
 
-def _identify(variant: Variant, scenario: dict[str, Any]) -> None:
+def _identify(variant: Variant, about: dict[str, Any]) -> None:
     """Within a study, equal seeds pair. Between studies they do only on the same data and fleet."""
-    data = {key: value for key, value in scenario["data"].items() if key not in DEALING}
+    from netfl.data.sources import DEALING_KEYS
+
+    scenario, hashes = about["scenario"], about.get("inputs", {})
+    data = scenario["data"] | {key: hashes.get(path, path) for key, path in scenario["data"].items() if "path" in key}
+    data |= {"given": hashes.get("data=")}
+    data_set = json.dumps({key: value for key, value in data.items() if key not in DEALING_KEYS}, sort_keys=True)
     evaluation = scenario.get("evaluation", {}).get("on", "global")
-    variant.problem = variant.problem._replace(data=json.dumps(data, sort_keys=True), evaluation=evaluation)
-    variant.draws = json.dumps([scenario["data"], list(scenario["devices"].items())], sort_keys=True)
+    variant.problem = variant.problem._replace(data=data_set, evaluation=evaluation)
+    variant.draws = json.dumps([data, list(scenario["devices"].items())], sort_keys=True)
 
 
 def _complete(source: Source, variant: Variant) -> None:

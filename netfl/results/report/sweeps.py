@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.lines import Line2D
 
-from netfl.results.comparison import FINAL, TIME, Comparison
+from netfl.results.comparison import FINAL, Comparison
 from netfl.results.report.canvas import GREY, Look, canvas, clipped, heat_map, numbered
 from netfl.results.variants import Variant, last_words
-from netfl.results.wording import amount, listed, metric_name, target_name, unit_of
+from netfl.results.wording import amount, listed, measure_name, unit_of
 
 MOST_FIGURES = 6
 MOST_ROWS = 48
@@ -35,12 +35,9 @@ def sweep_charts(compared: Comparison, look: Callable[[Variant], Look]) -> Itera
         yield _curves(compared, sharing, keys[0], look) if len(keys) == 1 else _map(compared, sharing, keys)
 
 
-def _measured(compared: Comparison) -> str:
-    if compared.measure is TIME:
-        return f"Time to {'target' if compared.differences else target_name(compared.problem)}"
-    if compared.measure is FINAL:
-        return f"Final {metric_name(compared.problem)}"
-    return "Duration" if compared.measure.name == "time_s" else "Time per update"
+def _has_several(compared: Comparison) -> bool:
+    """Whether a sweep must be named."""
+    return any(variant.study or variant.name != compared.variants[0].name for variant in compared.variants)
 
 
 def _ordered(values: Iterable[str]) -> list[str]:
@@ -54,10 +51,11 @@ def _ordered(values: Iterable[str]) -> list[str]:
 def _curves(compared: Comparison, families: Families, key: str, look: Callable[[Variant], Look]) -> tuple[Axes, str]:
     values = _ordered(point.point[key] for points in families.values() for point in points)
     place = {value: x for x, value in enumerate(values)}
-    several = len({variant.family for variant in compared.variants}) > 1
+    several = _has_several(compared)
     looks = {name: look(points[0]) if several else Look(GREY) for name, points in families.items()}
     legend = [(name, Line2D([], [], color=colour, linestyle=dash)) for name, (colour, dash) in looks.items() if several]
     axes, unit = canvas(2.4, legend=legend), unit_of(compared.measure, compared.problem)
+    measured = measure_name(compared.measure, compared)
     seen, gaps = [], Counter[int]()
     for name, points in families.items():
         (colour, dash), points = looks[name], sorted(points, key=lambda point: place[point.point[key]])
@@ -77,9 +75,11 @@ def _curves(compared: Comparison, families: Families, key: str, look: Callable[[
     every = -(-len(values) * (min(max(map(len, values)), 14) + 2) // 62)
     axes.set_xticks(range(0, len(values), every), [clipped(value, 14) for value in values[::every]])
     axes.set(
-        xlabel=clipped(key, 60), ylabel=_measured(compared) + " (s)" * (unit == "s"), xlim=(-0.4, len(values) - 0.6)
+        xlabel=clipped(key, 60),
+        ylabel=measured + " (s)" * (unit == "s"),
+        xlim=(-0.4, len(values) - 0.6),
     )
-    caption = f"{_measured(compared)} against {key}: the mean and range of the seeds, with the values evenly spaced."
+    caption = f"{measured} against {key}: the mean and range of the seeds, with the values evenly spaced."
     return axes, caption + " A cross is a point at which a seed failed or missed the target." * bool(gaps)
 
 
@@ -92,7 +92,7 @@ def _map(compared: Comparison, families: Families, keys: tuple[str, ...]) -> tup
         cells.setdefault((point.family, point.point[down], point.point[across]), point)
     used = {cell[:2] for cell in cells}
     every_row = [(name, value) for name in families for value in values[down] if (name, value) in used]
-    rows, several = every_row[:MOST_ROWS], len({variant.family for variant in compared.variants}) > 1
+    rows, several = every_row[:MOST_ROWS], _has_several(compared)
     grid = [[cells.get((*row, value)) for value in values[across]] for row in rows]
     means = np.array([[compared.measure.of(point).mean() if point else np.nan for point in row] for row in grid])
     means[~np.isfinite(means)] = np.nan
@@ -100,7 +100,9 @@ def _map(compared: Comparison, families: Families, keys: tuple[str, ...]) -> tup
     axes = heat_map(
         means, names, values[across], across, _shades(compared, means), lambda y, x: _cell(compared, grid[y][x])
     )
-    caption = f"{_measured(compared)}{' in seconds' * bool(compared.measure.unit)}; darker is better."
+    caption = (
+        f"{measure_name(compared.measure, compared)}{' in seconds' * (compared.measure.unit == 's')}; darker is better."
+    )
     caption += " A white cell has no mean: a seed failed or missed the target." * bool(np.isnan(means).any())
     caption += f" Each cell is the best over {listed(rest)}." if rest else ""
     return axes, caption + f" The first {len(rows)} of {len(every_row)} rows." * (len(rows) < len(every_row))
@@ -120,5 +122,5 @@ def _cell(compared: Comparison, point: Variant | None) -> str:
         return ""
     values = compared.measure.of(point)
     if np.isfinite(values).all():
-        return amount(values, unit_of(compared.measure, point.problem)).removesuffix(" s")
+        return amount(values, unit_of(compared.measure, point.problem)).partition(" ")[0]
     return "failed" if point.failures else f"{np.isfinite(values).sum()} of {len(values)}"
