@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 PARTS = ("download", "compute", "upload", "retransmission", "waiting", "idle")
-IN_ROUNDS = ("sync", "hierarchical")
 SERVERLESS = ("dpsgd", "gossip", "pens")
 
 
@@ -21,10 +20,10 @@ def phase_ends(
     """
     start, end, device, round_ = (tasks[key].to_numpy() for key in ("start_s", "end_s", "device", "round"))
     ends = [start, *(np.fmin(tasks[key].to_numpy(), end) for key in ("download_end_s", "compute_end_s")), end]
-    if not len(start) or protocol not in (*IN_ROUNDS, *SERVERLESS):  # an asynchronous server refills a place at once
+    if not len(start) or protocol == "async":  # its server refills a place at once
         return [*ends, end]
     until = _next_start(device, start, duration)
-    if protocol in IN_ROUNDS:
+    if protocol not in SERVERLESS:
         together = np.cumsum(np.diff(start, prepend=start[0]) > 0)
         if edges is None:
             last = _largest(end, together)

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 
 from netfl.results.comparison import FINAL, Comparison
 from netfl.results.report.canvas import GREY, ROW, Look, canvas, clipped, numbered
-from netfl.results.report.details import Timeline
+from netfl.results.report.details import NOT_WASTED, Timeline
 from netfl.results.table import value_cell
 from netfl.results.variants import Problem, Variant
 from netfl.results.wording import TIMES, gain_parts, metric_name, prefixed, unit_of
@@ -171,7 +171,7 @@ def timeline(runs: Mapping[str, Timeline]) -> Axes:
         for phase, left, right in zip(phases, ends, ends[1:], strict=False):
             boxes = np.array([(left, top), (right, top), (right, low), (left, low)]).transpose(2, 0, 1)[right > left]
             axes.add_collection(PolyCollection(list(boxes), facecolor=PART_COLOURS[phase], linewidth=0), autolim=False)
-        wasted = ~np.isin(outcome, ["aggregated", "unfinished"])
+        wasted = ~np.isin(outcome, NOT_WASTED)
         axes.plot(ends[3, wasted], y[drawn][wasted], **cross)  # type: ignore[arg-type]
     axes.hlines(np.arange(1, len(runs)) - 0.5, 0, window / scale, GREY, linewidth=0.5)
     axes.set(xlabel=label, xlim=(0, window / scale))

@@ -13,6 +13,7 @@ from netfl.results.variants import Variant
 MOST_SEEDS = 10
 ENOUGH_ROWS = 1_000_000  # tasks and devices, after which no further seed of a variant is read
 TIMELINE_TASKS = 2000
+NOT_WASTED = ("aggregated", "unfinished", "probe")
 QUANTILES = (0, 0.1, 0.5, 0.9, 1)
 
 
@@ -78,7 +79,7 @@ class Details:
         outcomes = tasks.outcome.astype("category").cat
         seconds = np.bincount(outcomes.codes, computing, len(outcomes.categories))
         self._add("outcomes", dict(zip(outcomes.categories, seconds, strict=True)))
-        wasted = ~tasks.outcome.isin(["aggregated", "unfinished"]).to_numpy()
+        wasted = ~tasks.outcome.isin(NOT_WASTED).to_numpy()
         costs = {"s": computing, "B": (tasks.bytes_down + tasks.bytes_up).to_numpy(), "J": tasks.energy_j.to_numpy()}
         waste = {unit: cost[wasted].sum() + 0 * cost.sum() for unit, cost in costs.items()}  # unknown stays unknown
         self._add("waste", {"all": len(tasks), "tasks": wasted.sum(), **waste})
