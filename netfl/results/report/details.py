@@ -14,6 +14,7 @@ MOST_SEEDS = 10
 ENOUGH_ROWS = 1_000_000  # tasks and devices, after which no further seed of a variant is read
 TIMELINE_TASKS = 2000
 NOT_WASTED = ("aggregated", "unfinished", "probe")
+SPEEDS = ["step_time_s", "sample_time_s", "flop_per_s", "uplink_bit_per_s", "downlink_bit_per_s", "latency_s"]
 QUANTILES = (0, 0.1, 0.5, 0.9, 1)
 
 
@@ -27,7 +28,7 @@ class Timeline(NamedTuple):
 
 
 class Details:
-    """Means over a variant's first seeds; `timeline` and `left_out` are of the very first."""
+    """Means over a variant's first seeds; `timeline`, `left_out` and `quarters` are of the very first."""
 
     def __init__(self, source: Source, variant: Variant) -> None:
         self.about = source.run_json(variant)
@@ -93,11 +94,19 @@ class Details:
         self._add("devices", counts | {"data": samples[unheard].sum() / max(samples.sum(), 1)})
         if not self.seeds:
             self.left_out = clients.device.to_numpy()[unheard]
+            self.quarters = _quarters(clients.loc[holds, SPEEDS])
         if weight.sum() > 0:
             group, names = pd.factorize(clients.group)
             held, given = (np.bincount(group, values) / values.sum() for values in (samples, weight))
             self._add("groups", {name: w / s for name, w, s in zip(names, given, held, strict=True) if s})
         self._samples["accuracy"].append(clients.accuracy[holds].dropna().to_numpy())
+
+
+def _quarters(speeds: pd.DataFrame) -> list[float]:
+    """The share of the devices in each quartile of speed. Equal devices share a quartile, and then it is unknown."""
+    if len(speeds) < 4 or speeds.duplicated().any():
+        return []
+    return (np.diff(np.ceil(len(speeds) * np.arange(5) / 4)) / len(speeds)).tolist()
 
 
 def _resends_downloads(table: Any) -> bool:

@@ -34,6 +34,7 @@ DOINGS = {
     "waiting": "waiting for others",
     "idle": "with no task in progress",
 }
+QUARTERS = ("slowest ¼", "slower ¼", "faster ¼", "fastest ¼")
 RANGE = "the median, the middle 80% and the whole range"
 
 
@@ -115,16 +116,16 @@ def _waste(page: Page) -> None:
 def voices(page: Page) -> None:
     page.section("Who was shut out")
     served = {variant: details for variant, details in page.details.items() if details.has_server}
-    groups = {variant: details.means("groups") for variant, details in served.items()}
-    quarters = {"slowest": 1, "slower": 2, "faster": 3, "fastest": 4}
-    devices = {
-        variant: (own if len(own) > 1 else {})
-        | {f"{name} ¼": 4 * variant.column(f"weight_speed_q{q}").mean() for name, q in quarters.items()}
-        for variant, own in groups.items()
-    }
+    devices = {}
+    for variant, details in served.items():
+        devices[variant] = groups if len(groups := details.means("groups")) > 1 else {}
+        for number, (name, share) in enumerate(zip(QUARTERS, details.quarters, strict=False), 1):
+            devices[variant][name] = variant.column(f"weight_speed_q{number}").mean() / share
     fair = f"Below 1{TIMES} is heard too little."
-    caption = "A group's share of the aggregation weight over its share of the data. For a quarter of the devices by"
-    _voice_map(page, "devices", devices, "Devices", f"{caption} speed, its share over 25%. {fair}")
+    caption = "A group's share of the aggregation weight over its share of the data."
+    if any(details.quarters for details in served.values()):
+        caption += " For a quarter of the devices by speed, over its share of the devices."
+    _voice_map(page, "devices", devices, "Devices", f"{caption} {fair}")
     labels = {variant: details.means("labels") for variant, details in served.items()}
     _voice_map(page, "labels", labels, "Label", f"A label's share of the weight over its share of the data. {fair}")
     counts = {variant: details.means("devices") for variant, details in served.items()}
@@ -178,7 +179,8 @@ def spreads(page: Page) -> None:
         page.figure("client_accuracy", ranges(accuracy, "Accuracy of a device", "%"), caption)
     fairness = {"accuracy_worst_tenth": "Worst tenth", "accuracy_best_tenth": "Best tenth"}
     columns = _known(page, fairness, "%") + _known(page, {"accuracy_variance": "Variance (%²)"})
-    columns += _known(page, {"accuracy_speed_q1": "Slowest quarter", "accuracy_speed_q4": "Fastest quarter"}, "%")
+    if all(details.quarters for details in page.details.values()):
+        columns += _known(page, {"accuracy_speed_q1": "Slowest quarter", "accuracy_speed_q4": "Fastest quarter"}, "%")
     page.table(columns + _known(page, {"forgetting": "Forgetting"}, "%"), page.looks, "The devices' final accuracy")
 
 
