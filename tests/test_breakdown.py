@@ -57,15 +57,23 @@ def test_an_edge_waits_for_the_others_only_after_its_last_round():
     assert parts(tasks, "hierarchical", 8, np.array([0, 1])) == [0, (2 + 6) / 2, 0, 0, 4 / 2, 2]
 
 
-def test_without_a_server_a_node_waits_until_its_next_round():
-    tasks = log((0, 0, 0, 0, 1, 2), (1, 0, 0, 0, 3, 4), (0, 1, 4, 4, 5, 6), (1, 1, 4, 4, 7, 8))
-    assert parts(tasks, "dpsgd", 8) == [0, (2 + 6) / 2, 2, 0, 4 / 2, 0]
+def test_without_a_server_a_node_waits_until_its_next_round(timeline):
+    # Each computes and sends for 1 s. In both rounds the fast one then waits 2 s for the slow one's copy.
+    assert of_run(timeline(d=PAIR, protocol={"kind": "dpsgd"}, stop={"rounds": 2}), "dpsgd") == [
+        0,
+        (2 + 6) / 2,
+        2,
+        0,
+        4 / 2,
+        0,
+    ]
 
 
 def test_retransmission_comes_out_of_the_transfers():
     tasks, resend = log((0, 0, 0, 2, 3, 9)), np.array([4.0])
     assert parts(tasks, "sync", 9, resend=resend) == [2, 1, 2, 4, 0, 0]
     assert parts(tasks, "sync", 9, resend=resend, downloads_resent=True) == [1, 1, 3, 4, 0, 0]
+    assert parts(log((0, 0, 0, 6, 7, 7)), "pens", 7, resend=resend) == [2, 1, 0, 4, 0, 0]
 
 
 def test_a_run_without_tasks_is_idle():

@@ -48,10 +48,11 @@ def breakdown(
     again = np.zeros(len(starts))
     if resend is not None:
         # The log has one figure for both directions, so it is spread evenly over those that can resend.
-        resending = ends[3] - ends[2] + downloads_resent * (ends[1] - ends[0])
+        both = downloads_resent | (resend > ends[3] - ends[2] + 1e-9)  # a peer's upload is a pulling node's download
+        resending = ends[3] - ends[2] + both * (ends[1] - ends[0])
         share = np.divide(np.nan_to_num(resend), resending, out=again, where=resending > 0).clip(max=1)
-        again = share * (upload + downloads_resent * download)
-        download, upload = download * (1 - downloads_resent * share), upload * (1 - share)
+        again = share * (upload + both * download)
+        download, upload = download * (1 - both * share), upload * (1 - share)
     parts = (download, compute, upload, again, waiting, lengths[in_progress == 0])
     return {name: float(seconds.sum()) for name, seconds in zip(PARTS, parts, strict=True)}
 
