@@ -69,6 +69,11 @@ def counting(m, x):
     return x * (1 + (m.calls > 100))
 
 
+def counting_outside():
+    calls = []
+    return between(lambda m, x: x * (calls.append(0) or len(calls) < 100))
+
+
 def clamped(m, x):
     m.inner.weight.data.clamp_(-0.2, 0.2)
     return m.inner(x)
@@ -138,6 +143,7 @@ STACKED = {
 SINGLE = {
     "reads the values": lambda: between(lambda m, x: x if x.max() > -1e9 else -x),
     "remembers something": lambda: between(counting, calls=0),
+    "remembers something in": counting_outside,
     "random numbers": lambda: between(lambda m, x: x + torch.randn(8) * m.training),
     "random numbers other": lambda: between(lambda m, x: x * (random.random() < 2)),
     "mixes the samples": lambda: between(lambda m, x: x - x.mean(0)),

@@ -86,11 +86,14 @@ def dense(x: Tensor, tape: Tape, run: Sequence[DenseLayer]) -> Tensor:
     return dense(x.flatten(1, -2), tape, run).unflatten(1, x.shape[1:-1])
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, rectified: bool = False) -> Tensor:
+    rows = input.flatten(1, -2)
     if len(weight) == 1 or all(part is None or part.stride(0) == 0 for part in (weight, bias)):
-        return functional.linear(input.contiguous(), weight[0], None if bias is None else bias[0])
-    y = torch.bmm(input.flatten(1, -2), weight.mT)
-    return (y if bias is None else y.add_(bias.unsqueeze(1))).unflatten(1, input.shape[1:-1])
+        y = functional.linear(rows.flatten(0, 1), weight[0], None if bias is None else bias[0])
+    else:
+        y = torch.bmm(rows, weight.mT)
+        y = y if bias is None else y.add_(bias.unsqueeze(1))
+    return (y.relu_() if rectified else y).view(*input.shape[:-1], -1)
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:

@@ -70,7 +70,8 @@ class Net:
         """
         shapes = [tuple(self._samples.shape[1:]), dataset.shape, dataset.shape[dataset.shape[0] == 1 :]]
         calls: list[tuple[nn.Module, Any, Any]] = []
-        hooks = [layer.register_forward_hook(lambda *call: calls.append(call)) for layer in self.module.modules()]
+        layers = [layer for layer in self.module.modules() if not isinstance(layer, torch.jit.ScriptModule)]
+        hooks = [layer.register_forward_hook(lambda *call: calls.append(call)) for layer in layers]
         problems = []
         try:
             for whole, shape in product(
@@ -103,7 +104,7 @@ class Net:
                     if isinstance(layer, nn.Linear):
                         flat = inputs and inputs[0].shape == (2, layer.in_features)
                         self.head, self.feature_size = layer, layer.in_features if flat else None
-                return shape, sum(output.numel() for *_, output in calls if isinstance(output, Tensor)) // 2
+                return shape, sum(output.numel() for *_, output in calls if isinstance(output, Tensor)) // 2 or 1
         finally:
             for hook in hooks:
                 hook.remove()

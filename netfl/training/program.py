@@ -38,16 +38,14 @@ class Program:
     def __init__(self, trace: Trace, trainable: int) -> None:
         self.trace = trace
         _refuse_mixing(trace)
-        self._uses = Counter([trace.scores, trace.features, *(value for call in trace.calls for value in call.inputs)])
-        calls = [self._taped(self._stacked(call), trainable) for call in trace.calls]
-        for rewrite in self._pool_first, self._fused:
-            merged = calls[:1]
-            for call in calls[1:]:
-                last = merged.pop()
-                private = call.inputs[:1] == list(last.outputs) and self._uses[last.outputs[0]] == 1
-                merged += (private and rewrite(last, call)) or [last, call]
-            calls = merged
-        self.calls = calls
+        uses = Counter([trace.scores, trace.features, *(value for call in trace.calls for value in call.inputs)])
+        calls = [_taped(self._stacked(call), trainable) for call in trace.calls]
+        self.calls = calls[:1]
+        for call in calls[1:]:
+            last = self.calls[-1]
+            private = call.inputs[:1] == list(last.outputs) and uses[last.outputs[0]] == 1
+            self.calls[-1:] = [fused] if private and (fused := _fused(last, call)) else [last, call]
+        calls = self.calls
         self.per_sample = not any(REAL in call.inputs for call in calls)  # else a batch cannot be run in pieces
         self.pays_alone = not any(call.name.endswith("_norm") for call in trace.calls)
         last_uses = {value: step for step, call in enumerate(calls) for value in call.inputs}
@@ -62,9 +60,8 @@ class Program:
         for index, constant in self.trace.constants.items():
             values[index] = constant.expand(clients, *constant.shape)
         for (function, args, kwargs, outputs), spent in zip(self.calls, self._spent, strict=True):
-            result = function(
-                *_filled(args, values, batch), **dict(zip(kwargs, _filled(kwargs.values(), values, batch), strict=True))
-            )
+            named = dict(zip(kwargs, _filled(kwargs.values(), values, batch), strict=True)) if kwargs else kwargs
+            result = function(*_filled(args, values, batch), **named)
             if isinstance(result, Tensor):
                 values[outputs[0].index] = result
             else:
@@ -80,7 +77,7 @@ class Program:
         axis = next((dim for dim, size in enumerate(shape) if isinstance(size, PerSample)), None)
         if name in ELEMENTWISE and inputs and all(len(shapes[value.index]) == len(shape) for value in inputs):
             return call
-        if name in RESHAPES and not any(isinstance(leaf, torch.dtype) for leaf in leaves((args, kwargs))):
+        if name in RESHAPES and len(inputs) == 1 and torch.dtype not in map(type, leaves((args, kwargs))):
             return Call(_reshaped, (inputs[0], shape), {}, outputs)
         if function in DROPOUTS:
             return Call(layers.dropout, (args[0], kwargs["p"], name != "dropout", axis, REAL, DRAWS), {}, outputs)
@@ -99,37 +96,27 @@ class Program:
             return Call(kernel, (), dict(bound), outputs)
         return Call(partial(_vmapped, call), (Value(0), *inputs), {}, outputs)
 
-    @staticmethod
-    def _taped(call: Call, trainable: int) -> Call:
-        if call.function is not layers.linear:
-            return call
-        weight, bias = call.kwargs["weight"], call.kwargs.get("bias")
-        if not all(0 < value.index <= trainable for value in (weight, bias or weight)):
-            return call
-        layer = layers.DenseLayer(weight.index - 1, bias and bias.index - 1, rectified=False)
-        return Call(partial(layers.dense, run=[layer]), (call.kwargs["input"], TAPE), {}, call.outputs)
 
-    @staticmethod
-    def _pool_first(first: Call, second: Call) -> list[Call] | None:
-        """ReLU and max pooling commute, gradients included, and after pooling there is less to rectify."""
-        if not (_rectifies(first) and _halves(second)):
-            return None
-        pooling = second._replace(args=(second.args[0], *first.inputs, *second.args[2:]), outputs=first.outputs)
-        return [pooling, Call(torch.relu, first.outputs, {}, second.outputs)]
+def _taped(call: Call, trainable: int) -> Call:
+    if call.function is not layers.linear:
+        return call
+    weight, bias = call.kwargs["weight"], call.kwargs.get("bias")
+    if not all(0 < value.index <= trainable for value in (weight, bias or weight)):
+        return call
+    layer = layers.DenseLayer(weight.index - 1, bias and bias.index - 1, rectified=False)
+    return Call(partial(layers.dense, run=[layer]), (call.kwargs["input"], TAPE), {}, call.outputs)
 
-    @staticmethod
-    def _fused(first: Call, second: Call) -> list[Call] | None:
-        if first.function is convolutions.conv2d and _halves(second) and "pooled" not in first.kwargs:
-            return [first._replace(kwargs=first.kwargs | {"pooled": True}, outputs=second.outputs)]
-        if run := _dense_run(first):
-            if _rectifies(second):
-                run = [*run[:-1], run[-1]._replace(rectified=True)]
-            elif more := _dense_run(second):
-                run = run + more
-            else:
-                return None
-            return [first._replace(function=partial(layers.dense, run=run), outputs=second.outputs)]
-        return None
+
+def _fused(first: Call, second: Call) -> Call | None:
+    """One call that does the work of two. ReLU and max pooling commute, gradients included."""
+    follows = "rectified" if _rectifies(second) else "pooled" if _halves(second) else None
+    fusible = first.function is convolutions.conv2d or (first.function is layers.linear and follows == "rectified")
+    if fusible and follows and follows not in first.kwargs:
+        return first._replace(kwargs=first.kwargs | {follows: True}, outputs=second.outputs)
+    if (run := _dense_run(first)) and (follows == "rectified" or _dense_run(second)):
+        run = [*run[:-1], run[-1]._replace(rectified=True)] if follows else run + _dense_run(second)
+        return first._replace(function=partial(layers.dense, run=run), outputs=second.outputs)
+    return None
 
 
 def _filled(items: Iterable[Any], values: list[Any], batch: int) -> list[Any]:

@@ -83,7 +83,7 @@ class Single:
         self._swap_draws()
         try:
             with torch.set_grad_enabled(not self._frozen):
-                scores = self._net.module(x[0])
+                scores = self._net.module(x[0].clone())  # it may work in place
         finally:
             self._swap_draws()
         while self._spared:

@@ -39,7 +39,7 @@ class _Loaded:
 
     def _run(self, x: Tensor, real: Tensor | None, parameters: list[Any], tape: Tape | None = None) -> Tensor:
         trace = self._program.trace
-        values = [x, *parameters, *(buffer[: len(x)] for buffer in self._buffers)]
+        values = [x, *parameters, *(buffer.data[: len(x)] for buffer in self._buffers)]
         for index in self._scalars:  # a slot gives a scalar one dimension
             values[index] = values[index].squeeze(1)
         values += [*[None] * (len(trace.shapes) - len(values)), real, self._draws, tape]

@@ -1,24 +1,24 @@
 """Recording the torch functions that a module calls, and refusing a module that a recording would not do justice."""
 
-import io
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from netfl.training.fingerprint import fingerprint, generators
 from netfl.training.net import Net
 
 DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
-HARMLESS = {"size", "shape", "dim", "ndim", "ndimension", "numel", "__len__", "dtype", "device", "is_floating_point"}
+HARMLESS = {"size", "shape", "dim", "ndim", "ndimension", "numel", "__len__", "dtype", "device"}
+HARMLESS |= {"is_cuda", "is_nested", "is_floating_point", "is_contiguous", "requires_grad"}
 READERS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+BY_VALUE = "its Python code reads the values of tensors"
+BY_CHANCE = "it draws random numbers other than for dropout"
 BY_BATCH = "what it does depends on the batch size, or changes from call to call"
 
 
@@ -108,7 +108,9 @@ class _Recorder(TorchFunctionMode):
 
     def value(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Generator):
-            raise Unstackable("it draws random numbers other than for dropout")
+            raise Unstackable(BY_CHANCE)
+        if isinstance(leaf, slice) and any(isinstance(end, Tensor) for end in (leaf.start, leaf.stop, leaf.step)):
+            raise Unstackable(BY_VALUE)
         if not isinstance(leaf, Tensor):
             return leaf
         if leaf not in self._values:
@@ -125,7 +127,7 @@ class _Recorder(TorchFunctionMode):
         if name in HARMLESS and func.__name__ != "__set__":
             return func(*args, **kwargs)
         if name in READERS:
-            raise Unstackable("its Python code reads the values of tensors")
+            raise Unstackable(BY_VALUE)
         if name == "_set_grad_enabled" or not torch.is_grad_enabled():
             raise Unstackable("it turns autograd off, or has a backward pass of its own")
         if func.__name__ in ("__set__", "__setitem__") or kwargs.get("out") is not None:
@@ -163,23 +165,6 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
-class _Fingerprint(pickle.Pickler):
-    """Bytes that change with anything that a module remembers. They are compared, never loaded."""
-
-    def reducer_override(self, item: Any) -> Any:
-        opaque = isinstance(item, Tensor) or (callable(item) and not isinstance(item, nn.Module))
-        return (int, (id(item),)) if opaque and item is not int else NotImplemented
-
-    @classmethod
-    def of(cls, module: nn.Module) -> tuple[bytes, bytes]:
-        draws = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()  # noqa: NPY002
-        try:
-            cls(memory := io.BytesIO()).dump(module)
-        except Exception:  # whatever the user's objects raise
-            raise Unstackable("it holds Python objects whose state cannot be followed") from None
-        return memory.getvalue(), pickle.dumps(draws)
-
-
 def _record(net: Net, batch: int) -> Trace:
     recorder = _Recorder(net, x := net.batch(batch))
 
@@ -207,12 +192,12 @@ def _by_batch(two: Any, three: Any) -> Any:
 
 def trace(net: Net, training: bool) -> Trace:
     """Batches of two and three samples show which numbers follow the batch size. A batch of one must not differ."""
-    before = _Fingerprint.of(net.module.train(training))
+    net.module.train(training)
+    state, draws = fingerprint(net.module), generators()
     two = _record(net, 2)
-    state, draws = _Fingerprint.of(net.module)
-    if draws != before[1]:
-        raise Unstackable("it draws random numbers other than for dropout")
-    if state != before[0]:
+    if generators() != draws:
+        raise Unstackable(BY_CHANCE)
+    if fingerprint(net.module) != state:
         raise Unstackable("it remembers something in Python from one call to the next")
     three = _record(net, 3)
     try:

@@ -1,0 +1,198 @@
+"""Models as users write them, and sizes that netfl was not tuned to, beside a plain PyTorch loop in one run.
+
+    python benchmarks/models.py [CASE ...]
+
+A figure is the median time of a whole FedAvg round on random images of MNIST's size, or of scoring 10,000 of them.
+The plain loop has the better of one thread and all. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from command import Targets
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import netfl
+from netfl.data.dataset import from_arrays
+from netfl.training.models import Cnn, LeNet, Mlp, ResNet
+from netfl.training.net import Net
+from netfl.training.stacks import make_stack
+from netfl.training.trainer import Trainer
+
+SHAPE, LR, THREADS = (1, 28, 28), 0.05, torch.get_num_threads()
+AT_MOST_UNSTACKABLE = 1.15
+
+
+class TwoNN(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2, self.fc3 = nn.Linear(784, 200), nn.Linear(200, 200), nn.Linear(200, 10)
+
+    def forward(self, x):
+        return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x.view(x.size(0), -1))))))
+
+
+class OwnLeNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)
+        self.fc1, self.fc2, self.fc3 = nn.Linear(256, 120), nn.Linear(120, 84), nn.Linear(84, 10)
+
+    def forward(self, x):
+        x = F.max_pool2d(F.relu(self.conv1(x.view(-1, *SHAPE))), 2)
+        x = F.max_pool2d(F.relu(self.conv2(x)), 2).flatten(1)
+        return self.fc3(F.relu(self.fc2(F.relu(self.fc1(x)))))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.fc = nn.LSTM(28, 64, batch_first=True), nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.fc(self.lstm(x.view(-1, 28, 28))[0][:, -1])
+
+
+def built_in(settings):
+    return partial(settings.build, SHAPE, 10)
+
+
+class Case(NamedTuple):
+    build: Callable
+    clients: int
+    batch: int
+    steps: int
+    least: float | None = 1.0  # times the plain loop's speed; None for a model that cannot be stacked
+    rounds: int = 7
+
+
+TRAINING = {
+    "own 2nn": Case(TwoNN, 10, 10, 60, least=2.0),
+    "own lenet": Case(OwnLeNet, 10, 10, 60, least=2.0, rounds=5),
+    "lstm": Case(Recurrent, 4, 10, 30, least=None),
+    "2nn, one client": Case(built_in(Mlp()), 1, 10, 60, rounds=20),
+    "lenet, one client": Case(built_in(LeNet()), 1, 10, 60),
+    "2nn, batch 32": Case(built_in(Mlp()), 10, 32, 19),
+    "2nn, batch 64": Case(built_in(Mlp()), 10, 64, 10),
+    "lenet, batch 32": Case(built_in(LeNet()), 10, 32, 10),
+    "lenet, batch 64": Case(built_in(LeNet()), 10, 64, 5),
+    "2nn with batch norm": Case(built_in(Mlp(norm="batch")), 10, 10, 30),
+    "1024-1024": Case(built_in(Mlp(hidden=[1024, 1024])), 4, 32, 15),
+    "cnn": Case(built_in(Cnn()), 4, 10, 10, rounds=5),
+    "resnet-8": Case(built_in(ResNet(depth=8)), 4, 10, 8, rounds=5),
+}
+SCORING = {"scoring 2nn": (Mlp(), 15), "scoring lenet": (LeNet(), 5), "scoring cnn": (Cnn(), 1)}
+
+
+def samples(count):
+    generator = torch.Generator().manual_seed(0)
+    return torch.rand(count, 784, generator=generator), torch.randint(10, (count,), generator=generator)
+
+
+def median_time(work, repeats):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def at_its_best(work, repeats):
+    times = []
+    for threads in sorted({1, THREADS}):
+        torch.set_num_threads(threads)
+        times.append(median_time(work, repeats))
+    return min(times)
+
+
+def plain_round(module, shards, batch):
+    start = {name: value.clone() for name, value in module.state_dict().items()}
+    mean = {name: torch.zeros(value.shape) for name, value in start.items()}
+    for x, y in shards:
+        module.load_state_dict(start)
+        optimizer, order = torch.optim.SGD(module.parameters(), LR), torch.randperm(len(y))
+        for inputs, labels in zip(x[order].split(batch), y[order].split(batch), strict=True):
+            optimizer.zero_grad()
+            F.cross_entropy(module(inputs), labels).backward()
+            optimizer.step()
+        for name, value in module.state_dict().items():
+            mean[name].add_(value, alpha=1 / len(shards))
+    module.load_state_dict(mean)
+
+
+def netfl_round(case, x, y):
+    """From one round's last training to the next one's, so that start-up and the files are left out."""
+    ends, train = [], Trainer.run
+
+    def timed(trainer, jobs, *rest):
+        updates = train(trainer, jobs, *rest)
+        ends.extend([time.perf_counter()] * len(jobs))
+        return updates
+
+    scenario = {
+        "training": {"epochs": 1, "batch_size": case.batch, "lr": LR},
+        "devices": {"all": {"count": case.clients, "step_time": "10 ms"}},
+        "stop": {"rounds": case.rounds + 1},
+        "evaluation": {"every": case.rounds + 1},
+    }
+    with tempfile.TemporaryDirectory() as out, patch.object(Trainer, "run", timed):
+        netfl.simulate(scenario, model=case.build, data=((x, y), samples(100)), out=out)
+    return statistics.median(b - a for a, b in pairwise(ends[case.clients - 1 :: case.clients]))
+
+
+def training(name, case, targets, peak):
+    x, y = samples(case.clients * case.batch * case.steps)
+    ours, module = netfl_round(case, x, y), case.build()
+    shards = list(zip(x.chunk(case.clients), y.chunk(case.clients), strict=True))
+    plain = at_its_best(partial(plain_round, module, shards, case.batch), case.rounds // 2 + 1)
+    print(f"{name}: {ours * 1e3:.0f} ms a round, plain loop {plain * 1e3:.0f} ms", end="")
+    if case.least is None:
+        print()
+        targets.judge(f"{name}: netfl / plain", ours / plain, most=AT_MOST_UNSTACKABLE)
+        return
+    with FlopCounterMode(display=False) as counter:
+        module(x[:2]).sum().backward()
+    print(f", {counter.get_total_flops() * len(y) / 2 / ours / peak:.0%} of the matrix rate")
+    targets.judge(f"{name}: plain / netfl", plain / ours, least=case.least)
+
+
+@torch.no_grad()
+def scoring(name, settings, repeats, targets):
+    (x, y), module = samples(10_000), settings.build(SHAPE, 10).eval()
+    net = Net(settings.build(SHAPE, 10), from_arrays((x[:100], y[:100])))
+    (stack := make_stack(net, frozen=True)).load([net.initial])
+    ours = median_time(lambda: stack.forward(x[None]), repeats)
+    plain = at_its_best(lambda: torch.cat([module(part) for part in x.split(250)]), repeats)
+    print(f"{name}: {ours * 1e3:.0f} ms, plain module {plain * 1e3:.0f} ms")
+    targets.judge(f"{name}: plain / netfl", plain / ours, least=1.0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="the start of a case's name")
+    wanted, targets, square = tuple(parser.parse_args().cases or [""]), Targets(), torch.rand(1500, 1500)
+    peak = 2 * len(square) ** 3 / median_time(lambda: square @ square, 9)
+    print(f"matrix rate: {peak / 1e9:.0f} GFLOP/s on {THREADS} threads")
+    for name, case in TRAINING.items():
+        if name.startswith(wanted):
+            training(name, case, targets, peak)
+    for name, (settings, repeats) in SCORING.items():
+        if name.startswith(wanted):
+            scoring(name, settings, repeats, targets)
+    return targets.status()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
