@@ -4,20 +4,29 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from netfl.training.layers import apart, batch_last, channels_last, flat
-from netfl.training.patches import Convolution
+from netfl.training.patches import Convolution, Pair
 
-NARROW = 16  # input channels, below which unfolding wins
-TINY = 16  # pixels, up to which it wins at any width
-MOST_UNFOLDED = 2**20  # values in one image's patches
+NARROW = 16  # input channels
 Sides = int | Sequence[int]
 
 
-def pair(sides: Sides) -> tuple[int, int]:
+def pair(sides: Sides) -> Pair:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
+
+
+def _unfolding_pays(x: Tensor, kernel: Sequence[int], stride: Pair, padding: Pair, pooled: bool) -> bool:
+    """It does for a first layer, which needs no folding, and where an image's patches are few. Measured on AVX2."""
+    clients, _, channels, *sides = x.shape
+    if clients == 1 and channels > 1 and not torch.is_grad_enabled():
+        return False
+    positions = math.prod((n + 2 * p - k) // s + 1 for n, p, k, s in zip(sides, padding, kernel, stride, strict=True))
+    values = channels * math.prod(k + pooled for k in kernel) * positions // 4**pooled
+    return values <= 2**16 if channels <= 3 or positions <= 16 else values <= 2**14 and channels < NARROW
 
 
 def conv2d(
@@ -37,11 +46,8 @@ def conv2d(
         spans = [d * (k - 1) if padding == "same" else 0 for d, k in zip(dilation, kernel, strict=True)]
         input, padding = _padded(input, 0, spans[1] % 2, 0, spans[0] % 2), [span // 2 for span in spans]
     rows, columns = padding = pair(padding)
-    clients, _, channels, height, width = input.shape
-    small = (channels < NARROW or height * width <= TINY) and math.prod(
-        weight.shape[2:]
-    ) * height * width <= MOST_UNFOLDED
-    if small and groups == 1 and dilation == (1, 1):
+    clients, _, channels, *_ = input.shape
+    if groups == 1 and dilation == (1, 1) and _unfolding_pays(input, kernel, stride, padding, pooled):
         x = _padded(input, columns, columns, rows, rows)
         if not pooled or (stride == (1, 1) and channels < NARROW):
             return Convolution.apply(x, weight, bias, stride, pooled, rectified)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 from torch.nn import functional
 
 
@@ -51,8 +52,8 @@ class Tape(NamedTuple):
 
 
 def backward(losses: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    """Weights given to autograd directly would have it import SymPy, which takes longer than a small run."""
-    return torch.autograd.grad((losses * weights).sum(), inputs, allow_unused=True)
+    """`torch.autograd.grad` without its checks, which import SymPy and cost a small model a tenth of each step."""
+    return _engine_run_backward((losses,), (weights,), False, False, tuple(inputs), True, accumulate_grad=False)
 
 
 class _Dense(torch.autograd.Function):

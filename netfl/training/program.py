@@ -47,7 +47,9 @@ class Program:
             self.calls[-1:] = [fused] if private and (fused := _fused(last, call)) else [last, call]
         calls = self.calls
         self.per_sample = not any(REAL in call.inputs for call in calls)  # else a batch cannot be run in pieces
-        self.pays_alone = not any(call.name.endswith("_norm") for call in trace.calls)
+        # For one client, only dense layers and pooling beat the module itself.
+        names = {call.name for call in trace.calls}
+        self.pays_alone = "max_pool2d" in names or not any("conv" in name or "_norm" in name for name in names)
         last_uses = {value: step for step, call in enumerate(calls) for value in call.inputs}
         self.read = {value.index for value in last_uses}
         self._spent = [
