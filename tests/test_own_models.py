@@ -1,5 +1,8 @@
 """Modules as users write them."""
 
+import json
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -81,3 +84,33 @@ def test_a_function_that_reuses_a_layer_leaks_nothing_between_runs(simulate):
     metrics = simulate(module=lambda: nn.Sequential(shared), repeats=2).metrics
     assert metrics.groupby("seed").loss.first().nunique() == 1
     assert torch.equal(shared.weight, before)
+
+
+def test_a_module_that_works_in_place_leaves_the_test_set_alone(simulate):
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.mul_(2) if x.max() >= 0 else x) * 0 + x[:, 20:30]
+
+    assert simulate(module=lambda: Doubling(64, 10), **TWO_ROUNDS).metrics.loss.nunique() == 1
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "moon"])
+def test_batch_norm_and_dropout_give_the_same_on_either_path(simulate, algorithm):
+    """Clients differ in size, so their last batches are padded and they finish one after another."""
+
+    def build(hooked):
+        module = nn.Sequential(nn.Linear(64, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Dropout(0.3), nn.Linear(12, 10))
+        if hooked:
+            module.register_forward_hook(lambda *_: None)
+        return module
+
+    tables = TWO_ROUNDS | {
+        "d": {"count": 5},
+        "data": {"partition": {"kind": "dirichlet", "alpha": 1.0}},
+        "training": {"epochs": 1, "batch_size": 32},
+        "algorithm": {"kind": algorithm},
+    }
+    runs = [simulate(module=partial(build, hooked), **tables) for hooked in (False, True)]
+    paths = [json.loads((run.folder / run.summary.folder[0] / "run.json").read_text())["training"] for run in runs]
+    assert paths == ["stacked", "client by client: it has hooks"]
+    torch.testing.assert_close(weights(runs[0]), weights(runs[1]), rtol=0, atol=1e-4)

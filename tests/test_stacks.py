@@ -135,7 +135,8 @@ STACKED = {
     "frozen": lambda: on_images(
         nn.Conv2d(2, 2, 5).requires_grad_(False), nn.MaxPool2d(2), nn.Linear(6, 3).requires_grad_(False)
     ),
-    "batch statistics only": lambda: on_images(nn.BatchNorm2d(2, affine=False, track_running_stats=False)),
+    "plain batch norm": lambda: on_images(nn.BatchNorm2d(2, affine=False, momentum=0.3)),
+    "wide": lambda: on_images(nn.Conv2d(2, 16, 3), nn.Conv2d(16, 4, 3), nn.ReLU(), nn.MaxPool2d(2)),
     "embedding": lambda: nn.Sequential(
         nn.Embedding(7, 3, padding_idx=2), nn.Dropout(), Written(lambda m, x: x.mean(1)), nn.Linear(3, CLASSES)
     ),
@@ -153,6 +154,8 @@ SINGLE = {
     "through a view": lambda: between(changed_through_a_view),
     "its own weights": lambda: between(clamped, inner=nn.Linear(8, 8)),
     "backward pass of its own": lambda: between(lambda m, x: Reversed.apply(x)),
+    "when it is evaluated": lambda: on_images(nn.BatchNorm2d(2, track_running_stats=False)),
+    "compiled code": lambda: between(lambda m, x: m.inner(x), inner=torch.jit.script(nn.Linear(8, 8))),
     "has hooks": lambda: hooked(lambda layer: layer.register_forward_hook(lambda *call: call[2] * 2)),
     "gradient hooks": lambda: hooked(lambda layer: layer.bias.register_hook(lambda gradient: None)),
     "lstm has no": lambda: between(
@@ -216,7 +219,7 @@ def test_a_stack_trains_and_scores_as_the_module_does(name):
     original, models, x = copy.deepcopy(net.module), some_models(net, 3), samples(net, dataset, 3, 3, 5)
     real = torch.ones(3, 3, 5, dtype=torch.bool)
     real[1, 0, 3:] = real[1, 2, 1] = False
-    assert make_stack(net).most > 1, why_unstackable(net)
+    assert why_unstackable(net) is None
     load(stack := make_stack(net), models, DECAY)
     whole = [slot.value for slot in stack.slots]
     for step, clients in enumerate([3, 3, 1]):
@@ -244,6 +247,7 @@ def test_a_stack_trains_and_scores_as_the_module_does(name):
             close(common[client], module(x[0, 0]))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 @pytest.mark.parametrize("why", SINGLE)
 def test_doubtful_models_go_client_by_client(why):
     net = make_net(SINGLE[why])
@@ -315,7 +319,7 @@ def test_a_lone_sample_is_normalised_by_the_running_statistics(stacked, padding)
 
 
 def test_dropout_is_the_same_alone_and_in_company():
-    net = make_net(lambda: between(lambda m, x: F.dropout(F.layer_norm(x, [8]))))
+    net = make_net(lambda: between(lambda m, x: F.dropout(F.layer_norm(x, [8]), training=m.training)))
     models, x, stack = some_models(net, 2), samples(net, IMAGES, 2, 5), make_stack(net)
     stack.load(models, [7, 8])
     together = [stack.forward(x)[1:] for _ in range(2)]
@@ -336,9 +340,8 @@ def test_a_tie_in_pooling_goes_to_the_pixel_that_torch_chooses():
     assert values(stack)[0].equal(model.parameters + parameters_to_vector(wanted))
 
 
-@pytest.mark.parametrize("name", ["lenet", "batch statistics only"])
-def test_a_frozen_stack_scores_a_large_batch_for_clients_that_share_a_model(name):
-    net = make_net(STACKED[name])
+def test_a_frozen_stack_scores_a_large_batch_for_clients_that_share_a_model():
+    net = make_net(STACKED["lenet"])
     original, (model,), x = copy.deepcopy(net.module), some_models(net, 1), samples(net, IMAGES, 2, 700)
     (frozen := make_stack(net, frozen=True)).load([model] * 3)
     scores, module = frozen.forward(x), plain(original, model).eval()

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,9 +20,7 @@ def pair(sides: Sides) -> Pair:
 
 def _unfolding_pays(x: Tensor, kernel: Sequence[int], stride: Pair, padding: Pair, pooled: bool) -> bool:
     """It does for a first layer, which needs no folding, and where an image's patches are few. Measured on AVX2."""
-    clients, _, channels, *sides = x.shape
-    if clients == 1 and channels > 1 and not torch.is_grad_enabled():
-        return False
+    channels, *sides = x.shape[2:]
     positions = math.prod((n + 2 * p - k) // s + 1 for n, p, k, s in zip(sides, padding, kernel, stride, strict=True))
     values = channels * math.prod(k + pooled for k in kernel) * positions // 4**pooled
     return values <= 2**16 if channels <= 3 or positions <= 16 else values <= 2**14 and channels < NARROW

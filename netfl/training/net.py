@@ -25,16 +25,6 @@ class State(NamedTuple):
     extra: tuple[Tensor, ...] = ()  # further vectors that travel with it, such as a control variate
 
 
-class _Initial(State):
-    """Unpacks to parameters and buffers alone, which is how `Run` sizes a message."""
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter((self.parameters, self.buffers))
-
-    def _replace(self, **fields: Any) -> State:  # type: ignore[override]
-        return State(self.parameters, self.buffers)._replace(**fields)
-
-
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Modules draw from torch's global generator. Lend it to them seeded, and give it back as it was."""
@@ -60,7 +50,7 @@ class Net:
         stored = module.state_dict()
         self._buffer_names = [name for name, _ in module.named_buffers() if name in stored]
         self.sizes = [parameter.numel() for parameter in self.parameters]
-        self.initial: Any = _Initial(torch.cat([p.detach().flatten() for p in self.parameters]), self.read_buffers())
+        self.initial = State(torch.cat([p.detach().flatten() for p in self.parameters]), self.read_buffers())
 
     def _probe(self, dataset: Dataset, demanded: int | None) -> tuple[tuple[int, ...], int]:
         """The shape in which the module takes a sample, and the values that its layers output for one.

@@ -30,6 +30,8 @@ def plan(net: Net) -> Plan:
         warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the clients
         try:
             programs = Plan(Program(trace(net, True), len(net.parameters)), Program(trace(net, False), 0))
+            if not programs.evaluation.per_sample:
+                raise Unstackable("it uses dropout or the statistics of the batch even when it is evaluated")
             _check(net, programs)
         except Unstackable:
             raise

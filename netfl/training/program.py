@@ -46,7 +46,7 @@ class Program:
             private = call.inputs[:1] == list(last.outputs) and uses[last.outputs[0]] == 1
             self.calls[-1:] = [fused] if private and (fused := _fused(last, call)) else [last, call]
         calls = self.calls
-        self.per_sample = not any(REAL in call.inputs for call in calls)  # else a batch cannot be run in pieces
+        self.per_sample = not any(REAL in call.inputs for call in calls)  # no dropout and no batch statistics
         # For one client, only dense layers and pooling beat the module itself.
         names = {call.name for call in trace.calls}
         self.pays_alone = "max_pool2d" in names or not any("conv" in name or "_norm" in name for name in names)

@@ -98,6 +98,6 @@ class Single:
                 parameter.data = slot.value.copy_(parameter.detach()).view(parameter.shape)
             slot.accumulate(gradient)
 
-    def buffers(self) -> Any:
+    def buffers(self) -> list[Tensor]:
         self._move_in()
         return [self._net.read_buffers()]

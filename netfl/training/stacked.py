@@ -14,6 +14,8 @@ PIECE_VALUES = 2_000_000  # activations that a frozen stack works on at once, so
 
 
 class _Loaded:
+    """What training and frozen stacks share. Slots start as views of the models."""
+
     most = 2**20
 
     def __init__(self, net: Net, program: Program) -> None:
@@ -49,7 +51,7 @@ class _Loaded:
         scores = values[trace.scores.index]
         return scores if scores.ndim == 3 else scores.unsqueeze(2)
 
-    def buffers(self) -> Any:
+    def buffers(self) -> list[Tensor]:
         if not self._buffers:
             return [self._net.initial.buffers] * len(self._models)
         rows = torch.cat([buffer.view(len(buffer), -1).double() for buffer in self._buffers], 1)
@@ -97,12 +99,14 @@ class Stacked(_Loaded):
 
 
 class Frozen(_Loaded):
+    """Its program treats each sample on its own, so padding does no harm and a batch can be cut up."""
+
     @torch.no_grad()
     def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
         weights = [slot.value[: len(x)] for slot in self.slots]
         piece = max(PIECE_VALUES // (len(x) * self._net.activations), 16)
-        if x.shape[1] <= piece or not self._program.per_sample:
-            return self._run(x, real, weights)
+        if x.shape[1] <= piece:
+            return self._run(x, None, weights)
         scores, features = [], []
         for part in x.tensor_split(-(-x.shape[1] // piece), 1):
             scores.append(self._run(part, None, weights))

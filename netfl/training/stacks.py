@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from netfl.training import single, stacked
 from netfl.training.layers import Slot
 from netfl.training.net import Net, State
 from netfl.training.planning import plan
+from netfl.training.single import Single
+from netfl.training.stacked import Frozen, Stacked
 from netfl.training.tracing import Unstackable
 
 
@@ -35,8 +36,8 @@ class Stack(Protocol):
     def backward(self, losses: Tensor, weights: Tensor) -> None:
         """Add the gradient of the weighted sum of the losses to each slot's target."""
 
-    def buffers(self) -> Any:
-        """A list with each loaded client's buffers."""
+    def buffers(self) -> list[Tensor]:
+        """Each loaded client's buffers."""
 
 
 class _Either:
@@ -57,12 +58,11 @@ class _Either:
 
 def make_stack(net: Net, frozen: bool = False) -> Stack:
     """A frozen stack only runs forward, in eval mode and without autograd."""
-    why_unstackable(net)
-    if isinstance(net.plan, str):
-        return single.Single(net, frozen)
+    if why_unstackable(net):
+        return Single(net, frozen)
     program = net.plan.evaluation if frozen else net.plan.training
-    many = (stacked.Frozen if frozen else stacked.Stacked)(net, program)
-    return many if program.pays_alone else _Either(single.Single(net, frozen), many)
+    many = (Frozen if frozen else Stacked)(net, program)
+    return many if program.pays_alone else _Either(Single(net, frozen), many)
 
 
 def why_unstackable(net: Net) -> str | None:
@@ -71,19 +71,4 @@ def why_unstackable(net: Net) -> str | None:
             net.plan = plan(net)
         except Unstackable as why:
             net.plan = str(why)
-    if isinstance(net.plan, str):
-        return net.plan
-    return None if net.plan.training.per_sample else "it has batch norm or dropout"  # `Stacked` is told of no padding
-
-
-class Stacked(stacked.Stacked):
-    def __init__(self, net: Net) -> None:
-        super().__init__(net, net.plan.training)
-
-    def buffers(self) -> Any:
-        return super().buffers()[0]
-
-
-class Single(single.Single):
-    def buffers(self) -> Any:
-        return super().buffers()[0]
+    return net.plan if isinstance(net.plan, str) else None
