@@ -22,7 +22,7 @@ def summary(times, **columns):
     rows = []
     for name, own in times.items():
         for seed, time in enumerate(own):
-            row = {"variant": name, "seed": seed, "stop_reason": "time", "time_s": 200.0, "rounds": 10, "updates": 50}
+            row = {"variant": name, "seed": seed, "stop_reason": "time", "time_s": 200.0, "rounds": 1e4, "updates": 50}
             row |= {"accuracy": 0.9, "target": 0.9, "time_to_target_s": time, "bytes_to_target": 1e6 * time}
             row |= {"bytes_up": 1e8, "bytes_down": 1e8, "wasted_share": 0.0, "note": ""}
             for key, value in columns.items():
@@ -78,6 +78,12 @@ def test_a_lead_of_one_evaluation_period_is_no_proof():
     # Taken as exact, the ratios 1.11, 1.10 and 1.09 would give an interval of 1.08 to 1.13.
     assert winners(compare({"a": [20, 22, 24], "b": [18, 20, 22]})) == []
     assert winners(compare({"a": [60, 60, 60], "b": [18, 18, 18]})) == ["b"]
+
+
+def test_nor_is_a_lead_of_one_round():
+    round_s = np.array([2.0001, 2.1003, 1.9007])
+    ends = dict.fromkeys("ab", 10 * round_s)
+    assert winners(compare({"a": 5 * round_s, "b": 4 * round_s}, rounds=10, time_s=ends)) == []
 
 
 def test_a_winner_must_beat_every_other_variant():

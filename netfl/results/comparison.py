@@ -76,14 +76,19 @@ def advantage(variant: Variant, other: Variant, measure: Measure) -> Interval:
 
 
 def _rounding_variance(a: Variant, b: Variant) -> float:
-    """Of a log ratio of costs. The target was met at any time in the evaluation period before it was seen.
+    """Of a log ratio of costs. A time to the target is a whole number of evaluation periods, and of a server's rounds.
 
     The period is taken as the longest that divides the times of these evaluations, which is never too short.
     """
     seen = {time for v in (a, b) for time in np.fmin(TIME.of(v), v.column("time_s")).tolist()}
     period = math.gcd(*(round(time * 1e6) for time in seen)) / 1e6 if len(seen) > 1 else 0
-    reached = [times[times > 0] for times in (TIME.of(a), TIME.of(b))]
-    return sum(float(np.mean((period / times) ** 2)) / 12 for times in reached if len(times))
+    variance = 0.0
+    for variant in (a, b):
+        has_server = np.isnan(variant.column("consensus_distance"))
+        step = np.maximum(period, has_server * variant.column("time_s") / variant.column("rounds").clip(1))
+        if (reached := (times := TIME.of(variant)) > 0).any():
+            variance += float(np.mean((step[reached] / times[reached]).clip(max=1) ** 2)) / 12
+    return variance
 
 
 class Comparison:

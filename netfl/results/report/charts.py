@@ -74,6 +74,8 @@ def learning_curves(
     for variant, (x, y) in curves.items():
         (colour, dash), own = looks.get(variant, OTHERS), variant in looks
         axes.plot(x / scale, y.mean(0), color=colour, linestyle=dash, linewidth=0.7 + 0.7 * own, zorder=1.5 + own)
+        if len(x) == 1:  # it spent nothing
+            axes.plot(x / scale, y.mean(0), "o", color=colour, clip_on=False)
         if own and len(y) > 1:
             axes.fill_between(x / scale, y.min(0), y.max(0), color=colour, alpha=0.15, linewidth=0)
     targets = sorted({variant.problem.target for variant in curves if variant.problem.target is not None})

@@ -125,7 +125,7 @@ def settings(page: Page) -> None:
         return "; ".join(said[:MOST_SETTINGS]) + f"; {len(said) - MOST_SETTINGS} more" * (len(said) > MOST_SETTINGS)
 
     columns: Columns = [("Where it differs", own_settings)] * bool(differing)
-    columns.append(("Seeds", lambda variant: listed([str(seed) for seed in variant.seeds], 6)))
+    columns.append(("Seeds", lambda variant: str(len(variant.runs))))
     columns.append(("Training", lambda variant: str(page.details[variant].about.get("training", "-"))))
     page.table(columns, page.details, prose=True)
     shared = [f"{key} = {text}" for own in list(flat.values())[:1] for key, text in own.items() if key not in differing]
