@@ -109,7 +109,7 @@ class Run:
         if not self.timing_only:
             tape = checkpoints.tape if checkpoints else Tape()
             learner = TorchLearner(self.setup, self.workloads, s.algorithm, s.evaluation, self._metric, tape)
-        referee = Referee(s.algorithm, self.setup, learner, self.fleet, TAKEN | {s.evaluation.column})
+        referee = Referee(s.algorithm, self.setup, learner, self.fleet.group_name, TAKEN | {s.evaluation.column})
 
         def evaluated(done: float, row: dict[str, float]) -> None:
             progress(done)

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from netfl.algorithms.base import Algorithm
 from netfl.algorithms.views import Server, Update
-from netfl.devices.fleet import Fleet
 from netfl.engine.learner import Handle, Holder, NeedsTraining, Work
 from netfl.engine.orders import Order
 from netfl.errors import InputError
@@ -22,9 +21,15 @@ class Referee:
     """Without a learner, the run is timing-only. `taken` are the columns that the algorithm may not log."""
 
     def __init__(
-        self, algorithm: Algorithm, setup: Setup, learner: TorchLearner | None, fleet: Fleet, taken: Set[str]
+        self,
+        algorithm: Algorithm,
+        setup: Setup,
+        learner: TorchLearner | None,
+        group_of: Callable[[int], str],
+        taken: Set[str],
     ) -> None:
-        self._algorithm, self.setup, self._learner, self._fleet, self.taken = algorithm, setup, learner, fleet, taken
+        self._algorithm, self.setup, self._learner, self.taken = algorithm, setup, learner, taken
+        self.group_of = group_of
         self._own = set(filter(algorithm.overrides, HOOKS))
         self.updates_per_step, self.surveys = algorithm.updates_per_step, algorithm.surveys
         self.may_withhold = "uploads" in self._own
@@ -32,9 +37,6 @@ class Referee:
         self.memory: dict[str, Any] = {"state": {}, "draws": 0}
         self._state_is_whole = not self._own & {"send", "combine", "step", "aggregate"}  # even without training
         self._sent: tuple[Handle, int, Handle] = None, 0, None
-
-    def group_of(self, device: int) -> str:
-        return self._fleet.names[self._fleet.group.item(device)]
 
     def value(self, handle: Handle) -> Any:
         if not self._learner:

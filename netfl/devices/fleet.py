@@ -79,6 +79,9 @@ class Fleet:
         trace, offset = traces[(device - self.slices[number].start) % len(traces)], self.quantities[number][key].offset
         return trace, int(self._offsets.uniform(device) * trace.period) if offset is None else ticks(offset)
 
+    def group_name(self, device: int) -> str:
+        return self.names[self.group.item(device)]
+
     def cell(self, device: int) -> int:
         """Numbered from 1; 0 is none."""
         number = self.group.item(device)

@@ -5,7 +5,6 @@ from itertools import chain
 from typing import Any
 
 import networkx as nx
-import numpy as np
 
 Link = tuple[int, int]
 
@@ -19,13 +18,6 @@ class Overlay:
 
     def degree(self, device: int) -> int:
         return len(self.neighbours(device))
-
-    def sample(self, device: int, count: int, rng: np.random.Generator) -> list[int]:
-        """Uniformly without replacement; all of them, if there are too few."""
-        neighbours = self.neighbours(device)
-        if count >= len(neighbours):
-            return list(neighbours)
-        return [neighbours[i] for i in rng.choice(len(neighbours), count, replace=False).tolist()]
 
 
 class Listed(Overlay):

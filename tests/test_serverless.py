@@ -1,0 +1,290 @@
+"""D-PSGD, gossip and PENS: timelines derived by hand, and the identities that their rules imply."""
+
+import math
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from conftest import scenario, weights
+
+from netfl import InputError
+from netfl.inputs import Inputs
+from netfl.run import Run
+from netfl.scenario.reading import read_study
+
+RING = {"kind": "dpsgd", "graph": "ring"}
+SLOW_UP = {"count": 4, "uplink": "8 Mbit/s"}
+MIXED = {"count": 5, "step_time": ["100 ms", "170 ms", "230 ms", "410 ms", "990 ms"]}
+ROTATED = {"partition": {"kind": "rotation", "angles": [0, 180]}}
+STILL = {"lr": 0.0}
+
+
+def starts(results, device):
+    return results.tasks[results.tasks.device == device].start_s.tolist()
+
+
+def initial_models(count, **tables):
+    study = read_study(scenario(**tables))
+    run = Run(study.variants[0].scenario, 0, Inputs(study.files), False)
+    return torch.stack([run.setup.fresh(device).parameters for device in range(count)]).double()
+
+
+def flat(results):
+    return torch.cat([weights(results)["0.weight"].flatten(), weights(results)["0.bias"]]).double()
+
+
+def spread(models):
+    return float((models - models.mean(0)).square().sum(1).mean().sqrt())
+
+
+def test_two_copies_share_the_uplink(timeline):
+    summary = timeline(d=SLOW_UP, protocol=RING, stop={"rounds": 2}).summary
+    assert summary[["time_s", "bytes_up", "bytes_down", "tasks", "updates"]].iloc[0].tolist() == [6, 16e6, 16e6, 8, 8]
+
+
+def test_a_slow_node_holds_up_its_neighbours_first(timeline):
+    # Node 0 takes 3 s a round. The delay reaches nodes 1 and 5 at once, 2 and 4 a round later, and 3 after two.
+    results = timeline(d={"count": 6, "step_time": ["300 ms", *["100 ms"] * 5]}, protocol=RING, stop={"rounds": 3})
+    assert [starts(results, device)[:4] for device in (1, 2, 3)] == [[0, 3, 6], [0, 1, 4, 7], [0, 1, 2, 5]]
+    assert results.summary.time_s[0] == 9
+
+
+def test_on_a_complete_graph_it_is_unweighted_fedavg(simulate):
+    tables = {"data": {"partition": "dirichlet"}, "d": MIXED, "stop": {"rounds": 4}, "evaluation": {"on": "clients"}}
+    peers, server = simulate(protocol="dpsgd", **tables), simulate(algorithm={"weights": "equal"}, **tables)
+    torch.testing.assert_close(weights(peers), weights(server), rtol=0, atol=1e-6)
+    assert peers.clients.accuracy.tolist() == pytest.approx(server.clients.accuracy.tolist())
+    assert peers.summary.consensus_distance[0] < 1e-5
+    assert peers.summary.accuracy[0] == pytest.approx(peers.clients.accuracy.mean())
+    assert peers.summary.accuracy_std[0] == pytest.approx(peers.clients.accuracy.std(ddof=0))
+
+
+def test_consensus_comes_at_the_rate_of_the_second_eigenvalue(simulate):
+    tables = {"d": {"count": 8}, "training": STILL, "protocol": RING | {"start": "independent"}, "stop": {"rounds": 20}}
+    distance = simulate(**tables).metrics.consensus_distance.tolist()
+    assert distance[-1] / distance[-2] == pytest.approx((1 + 2 * math.cos(2 * math.pi / 8)) / 3, rel=1e-3)
+
+
+def test_mixing_uses_metropolis_weights(simulate):
+    graph = nx.lollipop_graph(3, 2)
+    mixing = np.zeros((5, 5))
+    for a, b in graph.edges:
+        mixing[a, b] = mixing[b, a] = 1 / (1 + max(graph.degree[a], graph.degree[b]))
+    mixing += np.diag(1 - mixing.sum(1))
+    tables = {"d": {"count": 5}, "training": STILL, "stop": {"rounds": 3}}
+    tables["protocol"] = {"kind": "dpsgd", "graph": graph, "start": "independent"}
+    models = initial_models(5, **tables)
+    wanted = [spread(torch.tensor(np.linalg.matrix_power(mixing, power)) @ models) for power in range(4)]
+    assert simulate(**tables).metrics.consensus_distance.tolist() == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_mixing_keeps_the_mean_through_churn_failures_and_lost_copies(simulate, seed):
+    d = MIXED | {"count": 9, "uplink": "20 Mbit/s", "latency": "30 ms", "failure": 0.1, "step_time": ["50 ms", "80 ms"]}
+    d["availability"] = {"kind": "churn", "online": "6 s", "offline": "2 s"}
+    protocol = {"kind": "dpsgd", "graph": {"kind": "erdos-renyi", "probability": 0.5}, "start": "independent"}
+    tables = {"d": d, "training": STILL, "protocol": protocol | {"detection_delay": f"{seed % 3} s"}}
+    # Everybody leaves in the end, so that no link is caught half mixed.
+    d["offline"], tables["stop"] = [["40 s", "inf"]], {"time": "50 s"}
+    if seed % 2:
+        tables["channel"] = {"erasure": 0.0001, "retransmission": {"kind": "packets", "retries": 0}}
+    results = simulate(seed=seed, **tables)
+    assert {"lost", "aggregated"} <= set(results.tasks.outcome)
+    assert results.tasks.groupby("device").start_s.max().min() > 20
+    assert results.metrics.consensus_distance.iloc[-1] < results.metrics.consensus_distance.iloc[0]
+    study = read_study(scenario(**tables))
+    run = Run(study.variants[0].scenario, seed, Inputs(study.files), False)
+    mean = torch.stack([run.setup.fresh(device).parameters for device in range(9)]).double().mean(0)
+    torch.testing.assert_close(flat(results), mean, rtol=0, atol=1e-6)
+
+
+def two_groups(away, **more):
+    return {
+        "a": {"count": 1, "step_time": "100 ms", "offline": [away], **more},
+        "b": {"count": 3, "step_time": "100 ms", **more},
+    }
+
+
+@pytest.mark.parametrize(("delay", "second"), [("0 s", 2.5), ("2 s", 4)])
+def test_a_peer_that_vanishes_mid_transfer_is_dropped(timeline, delay, second):
+    # At 2 s node 0 goes. Node 1's two copies are half drained; the one left takes 0.5 s more. Node 2 does not wait for 0.
+    devices = two_groups(["2 s", "inf"], uplink="8 Mbit/s")
+    results = timeline(devices=devices, protocol=RING | {"detection_delay": delay}, stop={"rounds": 2})
+    assert results.tasks.query("device == 1").end_s.iloc[0] == second
+    assert results.tasks.query("device == 0").outcome.tolist() == ["lost"]
+    assert results.summary.stop_reason[0] == "rounds"
+
+
+def test_a_node_that_returns_skips_the_rounds_that_it_missed(timeline):
+    results = timeline(devices=two_groups(["1.5 s", "4.5 s"]), protocol=RING, stop={"rounds": 6})
+    assert results.tasks.query("device == 0")[["round", "start_s"]].to_numpy().tolist() == [
+        [0, 0],
+        [1, 1],
+        [4, 4.5],
+        [5, 5.5],
+    ]
+
+
+@pytest.mark.parametrize("kind", ["dpsgd", "gossip", "pens"])
+def test_a_disconnected_graph_runs_and_says_so(simulate, kind):
+    graph = nx.disjoint_union(nx.path_graph(3), nx.empty_graph(1))
+    summary = simulate(d={"count": 4}, protocol={"kind": kind, "graph": graph}, stop={"rounds": 3}).summary
+    assert (summary.stop_reason[0], summary.time_s[0] >= 3) == ("rounds", True)
+    assert "2 parts" in summary.note[0]
+
+
+@pytest.mark.parametrize("kind", ["dpsgd", "gossip", "pens"])
+def test_when_everybody_has_gone_it_stalls(simulate, kind):
+    summary = simulate(d=SLOW_UP | {"offline": [["5 s", "inf"]]}, protocol=kind, stop={"rounds": 50}).summary
+    assert summary.stop_reason[0] == "stalled"
+    assert "offline for good" in summary.note[0]
+
+
+def test_a_link_that_never_recovers_stalls(timeline):
+    network = {"links": [{"between": ["x", "y"], "bandwidth": "1 Gbit/s"}]}
+    network["failures"] = [{"between": ["x", "y"], "down": [["1.5 s", "inf"]]}]
+    summary = timeline(d={"count": 2}, network=network, protocol="dpsgd", stop={"rounds": 5}).summary
+    assert (summary.stop_reason[0], summary.rounds[0]) == ("stalled", 1)
+
+
+def test_gossip_goes_at_each_nodes_own_pace(timeline):
+    results = timeline(
+        d={"count": 2, "step_time": ["100 ms", "300 ms"], "uplink": "8 Mbit/s"}, protocol="gossip", stop={"rounds": 2}
+    )
+    assert (starts(results, 0), starts(results, 1)) == ([0, 2, 4, 6], [0, 4])
+
+
+def test_gossip_with_a_period_is_staggered(timeline):
+    results = timeline(d={"count": 3}, protocol={"kind": "gossip", "period": "5 s"}, stop={"time": "21 s"})
+    assert all(np.diff(starts(results, device)) == pytest.approx(5) for device in range(3))
+    assert len({starts(results, device)[0] for device in range(3)}) == 3
+
+
+@pytest.mark.parametrize(("merge", "share"), [("mean", 1 / 2), ("age", 1 / 3), ("replace", 1)])
+def test_gossip_merges(simulate, merge, share):
+    # By 2 s node 0 has trained twice and node 1 once. Node 0 then takes in that model; node 1 takes in two of node 0's.
+    tables = {"d": {"count": 2, "step_time": ["100 ms", "200 ms"]}, "training": STILL, "stop": {"time": "2.5 s"}}
+    tables["protocol"] = {"kind": "gossip", "merge": merge, "start": "independent"}
+    a, b = initial_models(2, **tables)
+    second = {"mean": 1 / 2, "age": 2 / 3, "replace": 1}[merge]
+    wanted = torch.stack([a.lerp(b, share), b.lerp(a, 1 if merge == "replace" else 1 / 2).lerp(a, second)])
+    torch.testing.assert_close(flat(simulate(**tables)), wanted.mean(0), rtol=0, atol=1e-6)
+
+
+def test_pens_pays_for_moving_and_scoring_models(simulate):
+    # 3 models at 8 Mbit/s take 3 s. Scoring each on 100 samples is 10 forward passes of a third of 100 ms.
+    tables = {"data": {"partition": {"kind": "resample", "samples_per_client": 100}}, "stop": {"rounds": 2}}
+    protocol = {"kind": "pens", "sampled": 3, "top": 1, "selection_rounds": 1, "peers": 2}
+    tasks = simulate(d={"count": 6, "downlink": "8 Mbit/s"}, protocol=protocol, **tables).tasks.query("device == 0")
+    # One pick of five peers is above chance, so the list has one name.
+    assert tasks[["start_s", "download_end_s", "end_s", "bytes_down"]].to_numpy().tolist() == [
+        [0, 3, 5, 3e6],
+        [5, 6, 7, 1e6],
+    ]
+
+
+def test_picking_everyone_is_random_gossip(simulate):
+    tables = {"data": ROTATED, "d": {"count": 8}, "stop": {"rounds": 3}}
+    picking = simulate(protocol={"kind": "pens", "sampled": 3, "top": 3, "merge_own": True}, **tables)
+    random = simulate(protocol={"kind": "pens", "neighbours": "random", "peers": 3}, **tables)
+    torch.testing.assert_close(weights(picking), weights(random), rtol=0, atol=1e-6)
+    assert (random.summary.neighbour_precision[0], random.summary.neighbour_recall[0]) == pytest.approx((3 / 7, 1))
+
+
+def test_the_oracle_is_random_gossip_within_the_true_groups(simulate):
+    tables = {"data": ROTATED, "d": {"count": 8}, "stop": {"rounds": 3}}
+    oracle = simulate(protocol={"kind": "pens", "neighbours": "oracle"}, **tables)
+    groups = oracle.clients.true_group
+    graph = nx.Graph([(a, b) for a in range(8) for b in range(a) if groups[a] == groups[b]])
+    within = simulate(protocol={"kind": "pens", "neighbours": "random", "graph": graph}, **tables)
+    torch.testing.assert_close(weights(oracle), weights(within), rtol=0, atol=0)
+    assert oracle.summary.neighbour_precision[0] == oracle.summary.neighbour_recall[0] == 1
+
+
+def test_local_is_training_alone(simulate):
+    tables = {"data": ROTATED, "d": {"count": 4}, "stop": {"rounds": 3}}
+    alone, local = (
+        simulate(protocol={"kind": "pens", "neighbours": "local"}, **tables),
+        simulate(algorithm="local", **tables),
+    )
+    assert alone.clients.loss.tolist() == pytest.approx(local.clients.loss.tolist())
+    assert alone.summary.bytes_up[0] == local.summary.bytes_up[0] == 0
+
+
+def test_pens_finds_the_rotations_and_its_table_explains_its_summary(simulate):
+    protocol = {"kind": "pens", "sampled": 6, "selection_rounds": 10, "peers": 4}
+    results = simulate(data=ROTATED, d={"count": 12}, training={"lr": 0.5}, protocol=protocol, stop={"rounds": 12})
+    table, groups = results.neighbours, results.clients.true_group.to_numpy()
+    assert (table.groupby("device").picks.sum() == 20).all()
+    assert (table.neighbour == (table.picks > 20 / 11)).all()
+    listed = table[table.neighbour]
+    right = (groups[listed.device] == groups[listed.peer]).astype(float)
+    by_device = listed.assign(right=right).groupby("device").right
+    assert results.summary.neighbour_precision[0] == pytest.approx(by_device.mean().mean())
+    assert results.summary.neighbour_recall[0] == pytest.approx(by_device.sum().mean() / 5)
+    assert results.summary.neighbour_precision[0] > 0.9
+
+
+def test_too_few_neighbours_and_an_empty_list(simulate):
+    # On a ring a node samples its two neighbours and picks both, so neither is above chance, and it keeps them all.
+    protocol = {"kind": "pens", "graph": "ring", "sampled": 10, "selection_rounds": 1}
+    results = simulate(d={"count": 5}, protocol=protocol, stop={"rounds": 2})
+    assert (results.tasks.query("outcome == 'aggregated'").bytes_down == 2e6).all()
+
+
+def test_a_pulled_peer_that_vanishes_is_left_out(simulate):
+    protocol = {"kind": "pens", "neighbours": "random"}
+    results = simulate(devices=two_groups(["1.5 s", "inf"], downlink="8 Mbit/s"), protocol=protocol, stop={"rounds": 1})
+    # Three copies are half drained at 1.5 s, and the two that are left need one more second.
+    assert results.tasks.query("device == 1")[["download_end_s", "bytes_down"]].iloc[0].tolist() == [2.5, 2.5e6]
+
+
+def test_a_radio_draws_power_for_its_peers(timeline):
+    powers = {"compute_power": "1 W", "upload_power": "2 W", "download_power": "4 W"}
+    results = timeline(d=SLOW_UP | powers, protocol=RING, stop={"rounds": 1})
+    assert results.clients.energy_j.tolist() == pytest.approx([1 + 2 * 2 + 2 * 4] * 4)
+    assert results.summary.energy_j[0] == pytest.approx(52)
+
+
+@pytest.mark.parametrize("kind", ["dpsgd", "gossip", {"kind": "pens", "neighbours": "random"}])
+def test_flat_batteries_end_it(timeline, kind):
+    powers = {"compute_power": "1 W", "upload_power": "2 W", "download_power": "4 W", "battery": ["20 J", "31 J"]}
+    results = timeline(d=SLOW_UP | powers, protocol=kind, stop={"time": "1 h"})
+    assert results.summary.stop_reason[0] == "stalled"
+    assert results.clients.energy_j.tolist() == pytest.approx([20, 31, 20, 31], abs=1e-6)
+
+
+def test_copies_cross_channels_and_are_compressed(simulate):
+    tables = {"d": SLOW_UP, "protocol": RING, "model": {"payload": "none"}, "stop": {"rounds": 2}}
+    plain, small = simulate(**tables).summary, simulate(compression={"bits": 8}, **tables).summary
+    coded = simulate(channel={"erasure": 0.3, "code": "polar", "bits": 5, "length": 64}, **tables).summary
+    assert small.bytes_up[0] / plain.bytes_up[0] == pytest.approx(1 / 4, rel=0.02)
+    assert (coded.bytes_up[0] / plain.bytes_up[0], coded.bytes_down[0]) == (
+        pytest.approx(2, rel=0.01),
+        plain.bytes_down[0],
+    )
+    assert 0 < small.update_nmse[0] < coded.update_nmse[0] < 0.1
+
+
+def test_a_variant_may_switch_to_a_baseline(timeline):
+    variants = {name: {"protocol": {"neighbours": name}} for name in ("random", "local")}
+    assert len(timeline(d={"count": 3}, protocol={"kind": "pens", "sampled": 2}, variants=variants).summary) == 2
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"protocol": "gossip", "algorithm": "scaffold"}, "scaffold does not run under the gossip"),
+        ({"protocol": "dpsgd", "algorithm": {"server_lr": 2}}, "server_lr: has no effect without a server"),
+        ({"protocol": "dpsgd", "network": {"server_bandwidth": "1 Mbit/s"}}, "no run has a server"),
+        ({"protocol": {"kind": "pens", "neighbours": "oracle"}}, "true groups"),
+        ({"protocol": {"kind": "pens", "neighbours": "random", "top": 1}}, "top: has no effect"),
+        ({"protocol": {"kind": "pens", "sampled": 1}}, "top: must be at most"),
+        ({"protocol": "gossip", "compression": {"bits": 4, "error_feedback": True}}, "error_feedback"),
+        ({"protocol": {"kind": "gossip", "start": "independent"}, "module": torch.nn.Linear(64, 10)}, "protocol.start"),
+    ],
+)
+def test_refusals(simulate, tables, message):
+    with pytest.raises(InputError, match=message):
+        simulate(d={"count": 3}, **tables)
