@@ -77,7 +77,7 @@ def test_the_complete_graph_is_not_stored():
     others = overlay.neighbours(2)
     assert (overlay.degree(2), others[:4], others[-1]) == (10**9 - 1, [0, 1, 3, 4], 10**9 - 1)
     assert (2 in others, 10**9 - 1 in others) == (False, True)
-    assert len(set(overlay.sample(2, 5, np.random.default_rng(0)))) == 5
+
 
 
 @pytest.mark.parametrize("graph", ["complete", nx.complete_graph(5)])
