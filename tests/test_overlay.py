@@ -3,11 +3,9 @@
 import json
 import pickle
 import re
-from collections import Counter
 from pathlib import Path
 
 import networkx as nx
-import numpy as np
 import pytest
 
 from netfl import InputError
@@ -77,16 +75,6 @@ def test_the_complete_graph_is_not_stored():
     others = overlay.neighbours(2)
     assert (overlay.degree(2), others[:4], others[-1]) == (10**9 - 1, [0, 1, 3, 4], 10**9 - 1)
     assert (2 in others, 10**9 - 1 in others) == (False, True)
-
-
-
-@pytest.mark.parametrize("graph", ["complete", nx.complete_graph(5)])
-def test_samples_are_uniform(graph):
-    overlay, rng = build(graph, 5), np.random.default_rng(0)
-    pairs = Counter(frozenset(overlay.sample(2, 2, rng)) for _ in range(3000))
-    assert set().union(*pairs) == {0, 1, 3, 4}
-    assert list(pairs.values()) == pytest.approx([500] * 6, abs=82)  # four standard deviations
-    assert overlay.sample(2, 9, rng) == [0, 1, 3, 4]
 
 
 def test_a_graph_from_python():

@@ -88,7 +88,10 @@ def test_mixing_keeps_the_mean_through_churn_failures_and_lost_copies(simulate, 
     # Everybody leaves in the end, so that no link is caught half mixed.
     d["offline"], tables["stop"] = [["40 s", "inf"]], {"time": "50 s"}
     if seed % 2:
-        tables["channel"] = {"erasure": 0.0001, "retransmission": {"kind": "packets", "retries": 0, "feedback_delay": "10 ms"}}
+        tables["channel"] = {
+            "erasure": 0.0001,
+            "retransmission": {"kind": "packets", "retries": 0, "feedback_delay": "10 ms"},
+        }
     results = simulate(seed=seed, **tables)
     assert {"lost", "aggregated"} <= set(results.tasks.outcome)
     assert results.tasks.groupby("device").start_s.max().min() > 20
@@ -237,7 +240,9 @@ def test_a_pulled_peer_that_vanishes_is_left_out(simulate):
     protocol = {"kind": "pens", "neighbours": "random"}
     results = simulate(devices=two_groups(["1.5 s", "inf"], downlink="8 Mbit/s"), protocol=protocol, stop={"rounds": 1})
     # Three copies are half drained at 1.5 s, and the two that are left need one more second.
-    assert results.tasks.query("device == 1")[["download_end_s", "bytes_down"]].iloc[0].tolist() == pytest.approx([2.5, 2.5e6], rel=1e-6)
+    assert results.tasks.query("device == 1")[["download_end_s", "bytes_down"]].iloc[0].tolist() == pytest.approx(
+        [2.5, 2.5e6], rel=1e-6
+    )
 
 
 def test_a_radio_draws_power_for_its_peers(timeline):

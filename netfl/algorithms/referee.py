@@ -32,15 +32,18 @@ class Referee:
         self.group_of = group_of
         self._own = set(filter(algorithm.overrides, HOOKS))
         self.updates_per_step, self.surveys = algorithm.updates_per_step, algorithm.surveys
-        self.may_withhold = "uploads" in self._own
+        self.may_withhold = bool(self._own & {"uploads", "accept"})
         self.logged: dict[str, float] = {}
         self.memory: dict[str, Any] = {"state": {}, "draws": 0}
         self._state_is_whole = not self._own & {"send", "combine", "step", "aggregate"}  # even without training
         self._sent: tuple[Handle, int, Handle] = None, 0, None
+        self._together: list[Handle] = []  # a rule that reads one of these will read all, so they train as one stack
 
     def value(self, handle: Handle) -> Any:
         if not self._learner:
             raise NeedsTraining
+        while self._together:
+            self._learner.keep_up(self._together.pop())
         return self._learner.value(handle)
 
     def state(self, model: Handle) -> dict[Any, Any]:
@@ -91,7 +94,7 @@ class Referee:
         return steps
 
     def uploads(self, task: Work, server: Holder) -> bool:
-        return not self.may_withhold or self._ask("uploads", _decision, Update(self, task), self._view(server))
+        return "uploads" not in self._own or self._ask("uploads", _decision, Update(self, task), self._view(server))
 
     def accept(self, task: Work, server: Holder) -> bool:
         return "accept" not in self._own or self._ask("accept", _decision, Update(self, task), self._view(server))
@@ -104,11 +107,14 @@ class Referee:
         return seconds
 
     def weigh(self, tasks: Sequence[Work], server: Holder) -> list[float]:
+        self._together = [task.result for task in reversed(tasks)]
         try:
             weights = self._ask("weigh", _floats, [Update(self, task) for task in tasks], self._view(server))
         except NeedsTraining:
             self._state_is_whole = False
             return [math.nan] * len(tasks)
+        finally:
+            self._together = []
         if len(weights) != len(tasks):
             raise InputError(f"weigh returned {len(weights)} weights for {len(tasks)} updates", "algorithm")
         return weights

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netfl.devices.fleet import Fleet
-from netfl.engine.clock import Clock
+from netfl.engine.clock import Action, Clock, Phase, Timer
 from netfl.engine.time import NEVER
 
 
@@ -32,6 +32,10 @@ class Availability:
         """When the last answer of `online` may change."""
         return self._until.item(device)
 
+    def departure(self, device: int, action: Action) -> "Departure | None":
+        """Acts when a device that has just been found online goes offline."""
+        return None if self._until.item(device) == NEVER else Departure(self._clock, self, device, action)
+
     def retire(self, device: int) -> None:
         self._online[device], self._until[device] = False, NEVER
 
@@ -41,3 +45,22 @@ class Availability:
     def first_return(self, devices: NDArray[np.int64]) -> int:
         """Of devices that have all just been found offline."""
         return int(self._until[devices].min(initial=NEVER))
+
+
+class Departure:
+    __slots__ = ("_action", "_availability", "_clock", "_device", "cancel")
+
+    def __init__(self, clock: Clock, availability: Availability, device: int, action: Action) -> None:
+        self._clock, self._availability, self._device, self._action = clock, availability, device, action
+        self._wait()
+
+    def _wait(self) -> None:
+        if (until := self._availability.until(self._device)) != NEVER:
+            self.cancel = Timer(self._clock, until - self._clock.now, Phase.DEPART + self._device, self._look).cancel
+
+    def _look(self, _: object) -> None:
+        """A user's schedule may only have promised that long."""
+        if self._availability.online(self._device):
+            self._wait()
+        else:
+            self._action(None)

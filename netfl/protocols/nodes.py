@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import simpy
 
+from netfl.devices.availability import Departure
 from netfl.devices.energy import Meter
 from netfl.engine.clock import Phase, Process, Timer
 from netfl.engine.learner import Handle
@@ -89,7 +90,7 @@ class Node(Desk):
         self.age = 0  # the samples behind its model
         self.present = False
         self._task: Task | None = None
-        self._departure: Timer | None = None
+        self._departure: Departure | None = None
         self._attached: tuple[dict[Copy, None], dict[Copy, None]] = {}, {}  # to others' tasks: down, and up
         self._draws = 0
         self.adopt(world.learner.initial(device if swarm.protocol.start == "independent" else None))
@@ -130,8 +131,7 @@ class Node(Desk):
             if not world.availability.online(self.device):
                 self.absent(for_good=world.availability.until(self.device) == NEVER)
             yield from until_online(world, own)
-            if (leaves := world.availability.until(self.device)) != NEVER:
-                self._departure = Timer(world.clock, leaves - self.now, Phase.DEPART + self.device, self._leave)
+            self._departure = world.availability.departure(self.device, self._leave)
             self.present = True
             self.joined()
             while self.present:

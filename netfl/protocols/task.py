@@ -11,7 +11,7 @@ from netfl.devices.energy import Meter
 from netfl.engine.clock import Action, Clock, Phase, Timer
 from netfl.engine.learner import FORWARD, Handle
 from netfl.engine.log import Outcome
-from netfl.engine.time import NEVER, SECOND
+from netfl.engine.time import SECOND
 from netfl.network.channels import Message
 from netfl.network.transfers import Transfer
 
@@ -61,10 +61,7 @@ class Task:
         self.received = probe[0] if probe else self.base
         self.start = now = world.clock.now
         self._pace = world.compute.pace(device, self.number)
-        leaves = world.availability.until(device)
-        self._departure = (
-            None if leaves == NEVER else Timer(world.clock, leaves - now, Phase.DEPART + device, self._lose)
-        )
+        self._departure = world.availability.departure(device, self._lose)
         self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
         self.transfer: Transfer | None = self._download(0 if probe else self._work.cost.down)
 

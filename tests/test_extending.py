@@ -1,0 +1,243 @@
+"""Users' own rules, selectors, devices, models, losses and metrics."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import scenario, weights
+from sklearn.metrics import f1_score
+from test_contract import Shelf, assert_identical
+from torch import nn
+from torch.nn import functional
+
+import netfl
+from netfl.inputs import Inputs
+from netfl.run import Run
+from netfl.scenario.code import describe
+from netfl.scenario.reading import read_study
+
+PAGE = Path(__file__).parents[1] / "docs/extending.md"
+MIXED = {"count": 3, "step_time": ["100 ms", "170 ms", "290 ms"]}
+
+
+@pytest.fixture
+def manual(tmp_path):
+    """Saves the files of the manual's page, and builds a run of one of its scenarios."""
+    for name, text in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL):
+        (tmp_path / name).write_text(text)
+
+    def run(name, variant=0, timing_only=False, **overrides):
+        study = read_study(tmp_path / name, overrides)
+        return Run(study.variants[variant].scenario, 0, Inputs(study.files), timing_only)
+
+    return run
+
+
+def test_the_manuals_rule_learns_rejects_logs_sets_steps_and_resumes(manual):
+    shelf, every = Shelf(), {"checkpoint.every": "10 s"}
+    record = manual("patient.toml", **every).execute(store=shelf)
+    assert record.summary["accuracy"] > 0.9
+    assert "rejected" in set(record.tasks.outcome)
+    assert set(record.tasks.query("outcome == 'aggregated'").steps) == {5, 10}
+    assert record.metrics.usual_norm.iloc[-1] > 0
+    assert_identical(record, manual("patient.toml", **every).execute(store=Shelf(shelf.saved[2])))
+    with pytest.raises(netfl.InputError, match="Patient needs training for its accept"):
+        manual("patient.toml", timing_only=True).execute()
+
+
+def test_the_manuals_rule_flushes_on_its_timer(manual):
+    # One device arrives every second. The first waits for 2.5 s, by when there are three.
+    changes = {"devices.phone": {"count": 1, "step_time": "100 ms"}, "protocol.concurrency": 1, "evaluation.every": 1}
+    metrics = manual("patient.toml", **changes, algorithm={"patience": "2.5 s", "limit": 9.0}).execute().metrics
+    assert metrics[["time_s", "updates"]].iloc[1:3].to_numpy().tolist() == [[3.5, 3], [6.5, 6]]
+
+
+def test_the_manuals_selectors(manual):
+    in_turn = manual("pick.toml", timing_only=True).execute()
+    assert set(in_turn.clients.tasks) == {5}
+    tasks = manual("pick.toml", 1).execute().tasks
+    assert tasks.groupby("outcome", observed=True).size().to_dict() == {"aggregated": 60, "probe": 100}
+
+
+def test_the_manuals_device(manual):
+    tasks = manual("phone.toml", timing_only=True).execute().tasks
+    first, second = tasks.query("device == 1").iloc[:2].itertuples()
+    assert (second.end_s - second.start_s) / first.end_s == pytest.approx(1 + math.exp(-second.start_s / 60) / 10)
+    assert tasks.query("device == 0").start_s.min() >= 60
+    # It is asked again each minute, and a task is lost only if the answer changes.
+    lost = tasks.query("outcome == 'lost'")
+    assert len(lost)
+    assert ((lost.end_s // 60 + lost.device) % 4 == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"algorithm.limt": 2}, "algorithm.limt: unknown key for Patient; did you mean limit"),
+        ({"algorithm.patience": 2}, "algorithm.patience: needs a number with a unit"),
+        ({"algorithm.python": "rule.py:Patent"}, "did you mean Patient"),
+        ({"algorithm.python": "gone.py:Patient"}, "gone.py: No such file"),
+        ({"algorithm.python": "pick.py:HighestLoss"}, "must be a subclass of netfl.Algorithm"),
+        ({"algorithm.python": "broken.py:Rule"}, "raised ZeroDivisionError in broken.py, line 2"),
+        ({"algorithm.python": "rule"}, "must name a file and something in it"),
+        ({"protocol": "sync"}, "Patient does not run under the sync protocol"),
+    ],
+)
+def test_mistakes_are_named(manual, tmp_path, change, message):
+    (tmp_path / "broken.py").write_text("x = 0\nRule = 1 / x\n")
+    with pytest.raises(netfl.InputError, match=message):
+        manual("patient.toml", **change)
+
+
+def test_a_variant_switches_between_a_kind_and_a_class(manual):
+    assert manual("patient.toml", algorithm="fedbuff").scenario.algorithm.kind == "fedbuff"
+    assert manual("pick.toml", algorithm="rule.py:Patient", protocol="async").scenario.algorithm.limit == 3
+
+
+def test_a_model_file_may_import_its_neighbours_and_edits_count(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from torch import nn\nfrom widths import WIDTH\n"
+        "def build(shape, outputs, bias):\n"
+        "    return nn.Sequential(nn.Linear(shape[1] * shape[2], WIDTH), nn.Linear(WIDTH, outputs, bias=bias))\n"
+    )
+    for width in (3, 5):
+        (tmp_path / "widths.py").write_text(f"WIDTH = {width}\n")
+        study = read_study(scenario(model={"python": f"{tmp_path}/mine.py:build", "arguments": {"bias": False}}))
+        assert Run(study.variants[0].scenario, 0, Inputs(study.files), True).net.sizes == [
+            64 * width,
+            width,
+            width * 10,
+        ]
+
+
+class Plain(netfl.Algorithm):
+    pass
+
+
+class Spelt(netfl.Algorithm):
+    def combine(self, updates, server):
+        return sum(update.weight * update.model for update in updates) - server.model
+
+
+class Mixing(netfl.Algorithm):
+    """FedAsync, from what a rule sees."""
+
+    def weigh(self, updates, server):
+        return [0.9 * (update.staleness + 1) ** -0.5 for update in updates]
+
+    def combine(self, updates, server):
+        return updates[0].weight * (updates[0].base + updates[0].difference - server.model)
+
+
+class Heavy(netfl.Algorithm):
+    def step(self, total, server):
+        server.state["m"] = 0.9 * server.state.get("m", 0) + total
+        return server.model + server.state["m"]
+
+
+@pytest.mark.parametrize(
+    ("own", "built_in", "protocol"),
+    [
+        (Plain, "fedavg", "sync"),
+        (Spelt, "fedavg", "sync"),
+        (Heavy, "fedavgm", "sync"),
+        (Mixing, {"kind": "fedasync", "mu": 0}, "async"),
+    ],
+)
+def test_a_rule_can_restate_a_built_in_one(simulate, own, built_in, protocol):
+    tables = {"data": {"partition": "dirichlet"}, "d": MIXED, "protocol": protocol, "stop": {"rounds": 8}}
+    ours, theirs = (weights(simulate(algorithm=algorithm, **tables)) for algorithm in (built_in, own))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+
+
+def test_a_rule_that_reads_every_update_still_trains_in_stacks(simulate, monkeypatch):
+    class Curious(netfl.Algorithm):
+        def accept(self, update, server):
+            return update.loss > 0
+
+    from netfl.training.trainer import Trainer
+
+    widths, run = [], Trainer.run
+    monkeypatch.setattr(Trainer, "run", lambda self, jobs, starts: widths.append(len(jobs)) or run(self, jobs, starts))
+    simulate(d=MIXED, algorithm=Curious, stop={"rounds": 2})
+    assert widths == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "loss", [nn.CrossEntropyLoss(), nn.CrossEntropyLoss(reduction="none"), functional.cross_entropy]
+)
+def test_a_users_loss_of_a_batch_or_of_each_sample(simulate, loss):
+    tables = {"data": {"partition": "dirichlet"}, "d": MIXED, "evaluation": {"on": "clients"}}
+    own, ours = simulate(training={"epochs": 1, "loss": loss}, **tables), simulate(training={"epochs": 1}, **tables)
+    torch.testing.assert_close(weights(own), weights(ours))
+    assert own.summary.loss[0] == pytest.approx(ours.summary.loss[0], rel=0.01)
+
+
+def held_out_outputs(results):
+    study = read_study(scenario())
+    test = Inputs(study.files).dataset(study.variants[0].scenario, 0).test
+    return functional.linear(torch.tensor(test.x), *map(weights(results).get, ("0.weight", "0.bias"))), torch.tensor(
+        test.y
+    )
+
+
+def macro_f1(outputs, targets):
+    return f1_score(targets, outputs.argmax(1), average="macro")
+
+
+@pytest.mark.parametrize(
+    ("evaluation", "column", "direct"),
+    [
+        (
+            {"metric": "top5", "target": 0.91},
+            "top5",
+            lambda z, y: ((z > z[range(len(y)), y, None]).sum(1) < 5).double().mean(),
+        ),
+        ({"metric": "perplexity", "target": 5.0}, "perplexity", lambda z, y: functional.cross_entropy(z, y).exp()),
+        ({"metric": macro_f1, "goal": "max", "target": 0.7}, "macro_f1", macro_f1),
+    ],
+)
+def test_any_metric_can_be_the_target(simulate, evaluation, column, direct):
+    results = simulate(evaluation=evaluation, stop={"rounds": 50, "at_target": True})
+    summary, curve = results.summary.iloc[0], results.metrics[column]
+    assert summary[column] == pytest.approx(float(direct(*held_out_outputs(results))), rel=1e-5)
+    assert (summary.metric, summary.time_to_target_s) == (column, summary.time_s)
+    assert (curve.iloc[-2] - summary.target) * (curve.iloc[-1] - summary.target) < 0
+
+
+def test_regression_reaches_the_least_squares_fit(simulate):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(500, 3))
+    y = x @ [1, -2, 0.5] + 3 + rng.normal(0, 0.1, 500)
+    tables = {"data": {"task": "regression"}, "d": MIXED, "training": {"steps": 1, "batch_size": "full", "lr": 0.3}}
+    results = simulate(arrays=((x[:400], y[:400]), (x[400:], y[400:])), stop={"rounds": 40}, **tables)
+    fit = np.linalg.lstsq(np.c_[x[:400], np.ones(400)], y[:400])[0]
+    assert weights(results)["0.weight"][0].tolist() == pytest.approx(fit[:3], abs=1e-4)
+    assert results.summary.rmse[0] == pytest.approx(np.std(x[400:] @ fit[:3] + fit[3] - y[400:], mean=0), rel=1e-3)
+    assert math.isnan(results.summary.accuracy[0])
+
+
+def test_augmentation_sees_images_and_draws_for_each_client_alone(simulate, monkeypatch):
+    def jitter(x):
+        assert x.shape[1:] == (1, 8, 8)
+        return x + 0.3 * torch.randn_like(x)
+
+    tables = {"data": {"partition": {"kind": "noise", "sigma": 0.5}}, "d": MIXED}
+    stacked, plain = (weights(simulate(training={"augment": f}, **tables)) for f in (jitter, lambda x: x))
+    assert not torch.allclose(stacked["0.weight"], plain["0.weight"], atol=1e-3)
+    torch.testing.assert_close(plain, weights(simulate(**tables)), rtol=0, atol=0)
+    monkeypatch.setattr("netfl.training.trainer.MOST_CLIENTS", 1)
+    torch.testing.assert_close(stacked, weights(simulate(training={"augment": jitter}, **tables)))
+
+
+def test_an_objects_name_changes_with_its_code_and_what_it_refers_to():
+    def scaled(factor):
+        return lambda x: factor * x
+
+    assert describe(scaled(2)) == describe(scaled(2)) != describe(scaled(3))
+    assert describe(nn.CrossEntropyLoss()) == describe(nn.CrossEntropyLoss())
+    assert describe(nn.CrossEntropyLoss()) != describe(nn.CrossEntropyLoss(label_smoothing=0.1))
+    assert describe(Heavy).startswith("Heavy #")
