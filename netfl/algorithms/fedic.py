@@ -1,14 +1,14 @@
 """Shang, Lu, Cheung and Wang, "Federated Learning on Non-IID and Long-Tailed Data via Calibrated Distillation",
 ICME 2022."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Any, Literal
+from functools import partial, reduce
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,13 +21,14 @@ from netfl.errors import InputError
 from netfl.scenario.settings import Count, Fraction, Positive
 from netfl.training.batches import Delta, Job, shuffled
 from netfl.training.local import Batch, Local
-from netfl.training.losses import MEASURES
+from netfl.training.losses import Measure, cross_entropy
 from netfl.training.net import State
 from netfl.training.settings import Training
 from netfl.training.setup import Setup
 from netfl.training.trainer import Trainer
 from netfl.training.vectors import moved
 
+Lesson = tuple[Tensor, Tensor, list[Tensor]]  # unlabelled samples, the teacher's answers, and each step's rows
 ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
@@ -42,7 +43,7 @@ class FedIc(Averaging):
     """The server calibrates the ensemble of the clients' models on a balanced set of its own, and distils it into their
     mean (Shang et al., 2022). The set is `data.server`, and the work takes `protocol.server_sample_time`."""
 
-    protocols, keeps = SYNC, "server: the calibration"
+    protocols, keeps = SYNC, "server: the calibration, Adam's moments"
 
     kind: Literal["fedic"] = "fedic"
     server_steps: Annotated[int, Field(ge=0, le=100_000)] = 100
@@ -56,7 +57,22 @@ class FedIc(Averaging):
     temperature: Positive = 2.0
     """Of the distillation."""
     distillation: Fraction = 0.5
-    """The share of the student's loss that follows the teacher. The rest follows the labels."""
+    """The share of the student's loss that follows the teacher. The rest follows the labels. 0 is FedAvg with
+    fine-tuning on the labelled set, which needs no teacher."""
+
+    @property
+    def unused(self) -> set[str]:
+        teaching = {"unlabelled_batch", "temperature"}
+        if not self.server_steps:
+            return teaching | {"adam_lr", "labelled_batch", "distillation"}
+        return set() if self.distillation else teaching
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.refuse(
+            *sorted(self.unused), because="without " + ("distillation" if self.server_steps else "server_steps")
+        )
+        return self
 
     @property
     def needs_server_data(self) -> bool:
@@ -76,8 +92,11 @@ class FedIc(Averaging):
 
     def server_samples(self, updates: int, setup: Setup) -> float:
         labelled, unlabelled = map(len, _sets(setup))
-        trained = 2 * min(self.labelled_batch, labelled) + min(self.unlabelled_batch, unlabelled)
-        return self.server_steps and self.server_steps * trained + FORWARD * (updates + 1) * (labelled + unlabelled)
+        tuning = self.server_steps * min(self.labelled_batch, labelled)
+        if tuning and self.distillation:  # also the student's steps, and every model's outputs for the teacher
+            tuning += tuning + self.server_steps * min(self.unlabelled_batch, unlabelled)
+            tuning += round(FORWARD * (updates + 1) * (labelled + unlabelled))
+        return super().server_samples(updates, setup) + tuning
 
     def aggregate(
         self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
@@ -88,48 +107,54 @@ class FedIc(Averaging):
         return Order(partial(self._distilled, server), mean, model, *(task.result for task in tasks))
 
     def _distilled(self, server: Server, mean: State, model: State, *updates: Delta) -> State:
-        setup, rng = server.setup, server.rng
+        setup, rng, state = server.setup, server.rng, server.state
         held = setup.split.dataset.server
         assert held
-        trainer = setup.once(
-            "server", lambda: Trainer(setup.net, held, Training(optimizer="adam"), MEASURES["cross-entropy"])
-        )
+        trainer = setup.once("server", lambda: Trainer(setup.net, held, Training(), Measure(self._loss)))
 
         def job(samples: int, batch: int) -> Job:
-            return Job(
-                np.arange(samples), min(batch, samples), self.server_steps, self.adam_lr, int(rng.integers(2**62))
-            )
+            return Job(np.arange(samples), min(batch, samples), self.server_steps, 0, int(rng.integers(2**62)))
 
-        def trained(rule: "_Student | None") -> State:
+        def trained(name: str, lesson: Lesson | None = None) -> State:
+            rule = _Tuning(partial(self._adam, state, name), lesson, self.distillation)
             return moved(mean, trainer.run([job(len(held), self.labelled_batch)._replace(rule=rule)], [[mean]])[0])
 
+        def batches(samples: int, batch: int) -> list[Tensor]:
+            return [rows[rows >= 0] for rows in torch.from_numpy(shuffled(job(samples, batch)))]
+
+        tuned = trained("tuning")
+        if not self.distillation:
+            return tuned
         x, clients = torch.cat(_sets(setup)), [moved(model, update) for update in updates]
-        outputs = setup.forward.outputs([*clients, trained(None)], x).transpose(0, 1)
-        features = setup.forward.outputs(clients, x, features=True).mean(0)
-        batches = torch.from_numpy(shuffled(job(len(held), self.labelled_batch)))
-        calibration = self._calibrated(server.state, outputs, features, torch.from_numpy(held.y), batches)
-        teacher = (_teacher(calibration, outputs, features)[len(held) :] / self.temperature).softmax(1)
-        rows = torch.from_numpy(shuffled(job(len(teacher), self.unlabelled_batch)))
-        return trained(_Student(self, x[len(held) :].view(-1, *setup.net.shape), teacher, rows))
-
-    def _calibrated(
-        self, state: dict[str, Any], outputs: Tensor, features: Tensor, y: Tensor, batches: Tensor
-    ) -> Tensor:
-        """The calibration and its Adam moments carry over from round to round."""
-        from torch.optim.adam import adam
-
+        outputs = setup.forward.outputs([*clients, tuned], x).transpose(0, 1)
+        features = reduce(torch.add, (setup.forward.outputs([client], x, features=True)[0] for client in clients))
+        features, y = features / len(clients), torch.from_numpy(held.y)
         if "calibration" not in state:
-            start = torch.cat([torch.ones(2 * outputs.shape[2]), torch.zeros(outputs.shape[2] + features.shape[1] + 2)])
-            state["calibration"] = start, torch.zeros_like(start), torch.zeros_like(start), torch.zeros(())
-        calibration, mean, square, step = state["calibration"]
-        for batch in batches:
-            rows = batch[batch >= 0]
+            classes = outputs.shape[2]
+            state["calibration"] = torch.cat([torch.ones(2 * classes), torch.zeros(classes + features.shape[1] + 2)])
+        for rows in batches(len(held), self.labelled_batch):
             with torch.enable_grad():
-                leaf = calibration.detach().requires_grad_()
+                leaf = state["calibration"].detach().requires_grad_()
                 loss = functional.cross_entropy(_teacher(leaf, outputs[rows], features[rows]), y[rows])
                 gradient = list(torch.autograd.grad(loss, leaf))
-            adam([calibration], gradient, [mean], [square], [], [step], lr=self.adam_lr, **ADAM)
-        return calibration
+            self._adam(state, "calibrating", [state["calibration"]], gradient)
+        teacher = (_teacher(state["calibration"], outputs, features)[len(held) :] / self.temperature).softmax(1)
+        lesson = x[len(held) :].view(-1, *setup.net.shape), teacher, batches(len(teacher), self.unlabelled_batch)
+        return trained("distilling", lesson)
+
+    def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Against labels, or against the teacher's probabilities. There it has the gradient of the divergence."""
+        return cross_entropy(outputs / self.temperature if targets.is_floating_point() else outputs, targets)
+
+    def _adam(self, state: dict[str, Any], name: str, weights: list[Tensor], gradients: list[Tensor]) -> None:
+        """One step, in place. The moments carry over from round to round."""
+        from torch.optim.adam import adam
+
+        if name not in state:
+            state[name] = [[torch.zeros_like(w) for w in weights] for _ in range(2)], [torch.zeros(()) for _ in weights]
+        moments, steps = state[name]
+        with torch.no_grad():
+            adam(weights, gradients, moments[0], moments[1], [], steps, foreach=False, lr=self.adam_lr, **ADAM)
 
 
 def _sets(setup: Setup) -> tuple[Tensor, Tensor]:
@@ -147,17 +172,18 @@ def _teacher(calibration: Tensor, outputs: Tensor, features: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Student:
-    settings: FedIc
-    unlabelled: Tensor
-    teacher: Tensor
-    rows: Tensor  # for each step
+class _Tuning:
+    """A step on the labelled set, and with a lesson also towards the teacher."""
+
+    step: Callable[[list[Tensor], list[Tensor]], None]
+    lesson: Lesson | None
+    share: float
     draws = 1
 
     def local_step(self, local: Local, batch: Batch, *more: Batch) -> None:
-        rows, share = (drawn := self.rows[local.step])[drawn >= 0], self.settings.distillation
-        outputs = local.forward(torch.cat([batch.x, self.unlabelled[rows][None]], 1), None)
-        labelled, guessed = outputs.split([batch.x.shape[1], len(rows)], 1)
-        guessed = (guessed[0] / self.settings.temperature).log_softmax(1)
-        gap = functional.kl_div(guessed, self.teacher[rows], reduction="batchmean")
-        local.descend((1 - share) * local.losses(batch, labelled) + share * gap, batch)
+        gradients = local.gradient(batch)
+        if self.lesson:
+            x, teacher, rows = *self.lesson[:2], self.lesson[2][local.step][None]
+            taught = local.gradient(Batch(x[rows], teacher[rows], x.new_ones(rows.shape), None))
+            gradients = [own.lerp(other, self.share) for own, other in zip(gradients, taught, strict=True)]
+        self.step(local.weights, gradients)

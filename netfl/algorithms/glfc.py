@@ -6,10 +6,11 @@ prototype, as if that were exact. And devices are told when a stage begins, rath
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from pydantic import model_validator
 from torch import Tensor
 from torch.nn import functional
 
@@ -44,10 +45,23 @@ class Glfc(Averaging):
     perturbation: NonNegative = 0.1
     """The deviation of the noise on the prototypes by which the server picks the old model."""
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.refuse("virtual", "decorrelation", because="on glfc")
+        return self
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        if setup.split.dataset.regression:
+            raise InputError("needs labels, which regression lacks")
+        if len(setup.stages.starts) == 1:
+            defaults = type(self).model_fields  # a stored scenario spells them out
+            changed = [key for key in ("memory", "perturbation") if getattr(self, key) != defaults[key].default]
+            self.refuse(*changed, because="without a stream of classes")
+
     def local_training(self, training: Training) -> Training:
         if training.loss not in (None, "sigmoid"):
             raise InputError("must be sigmoid for glfc", "training.loss")
-        self.refuse("virtual", "decorrelation", because="on glfc")
         return training.model_copy(update={"loss": "sigmoid"})
 
     @property
@@ -112,12 +126,12 @@ class Glfc(Averaging):
         first = stages.labels(0).stop
         if not (known := (outputs.shape[2] - 1) // first * first if len(stages.starts) > 1 else 0):
             return losses
-        missed = 1 - outputs.detach().gather(2, batch.y[..., None])[..., 0].sigmoid()
+        missed = (-outputs.detach().gather(2, batch.y[..., None])[..., 0]).sigmoid()
         same = ((old := batch.y < known)[..., None] == old[:, None]) * batch.mask[:, None]
         group_mean = (same @ missed[..., None])[..., 0] / same.sum(2).clamp(min=1)
         targets = functional.one_hot(batch.y, outputs.shape[2]).to(outputs.dtype)
         targets[..., :known] = local.reference(0, batch)[0][..., :known].sigmoid()
-        return (losses * missed / group_mean.clamp(min=1e-12) + MEASURES["sigmoid"].each(outputs, targets)) / 2
+        return (losses * missed / group_mean.clamp(min=1e-30) + MEASURES["sigmoid"].each(outputs, targets)) / 2
 
     def aggregate(
         self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server

@@ -39,10 +39,12 @@ class Pfnm(Algorithm):
     kind: Literal["pfnm"] = "pfnm"
     variance: Positive = 1.0
     """Of a device's neuron around the global one."""
-    prior_variance: Positive = 10.0
+    prior_variance: Positive = 1.0
     """Of the global neurons."""
     gamma: Positive = 1.0
     """A larger one gives a wider model."""
+    growth: Annotated[float, Field(ge=1, le=1000)] = 7.0
+    """A layer ends up at most this many times as wide as a device's."""
     sweeps: Annotated[int, Field(ge=0, le=100)] = 5
     """In which each device's neurons are withdrawn and matched again."""
 
@@ -126,11 +128,13 @@ class Pfnm(Algorithm):
                     precisions[place] - s,
                     members[place] - 1,
                 )
-                places = (np.cumsum(kept := members > 0) - 1)[places]
-                sums, precisions, members = sums[kept], precisions[kept], members[kept]
+                if not (kept := members > 0).all():
+                    places = (np.cumsum(kept) - 1)[places]
+                    sums, precisions, members = sums[kept], precisions[kept], members[kept]
             joining = _gain(sums, precisions, own, s) + np.log(members / (clients - members))
             opening = _gain((prior * mean)[None], prior[None], own, s) + 2 * math.log(self.gamma / clients)
-            scores = np.concatenate([joining, opening - 2 * np.log(np.arange(1, width + 1))], 1)
+            room = min(int(self.growth * width) - len(members), width)
+            scores = np.concatenate([joining, opening - 2 * np.log(np.arange(1, room + 1))], 1)
             place = linear_sum_assignment(scores, maximize=True)[1]
             opened = np.flatnonzero(place >= len(members))
             place[opened] = len(members) + np.arange(len(opened))

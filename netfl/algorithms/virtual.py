@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from netfl.data.dataset import check_size
+from netfl.errors import InputError
 from netfl.scenario.settings import Count, NonNegative, Settings
 from netfl.training.local import Batch, Local
 from netfl.training.setup import Setup
@@ -33,6 +34,8 @@ class Virtual(Settings):
 
     def size(self, setup: Setup) -> int:
         dataset = setup.split.dataset
+        if dataset.regression or setup.net.tokens:
+            raise InputError("needs labels, and samples that noise can stand in for", "algorithm.virtual")
         check_size(values := self.per_class * dataset.classes * math.prod(dataset.shape))
         return 4 * values
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Annotated, ClassVar, Literal, Self
 
@@ -85,11 +86,11 @@ class ByDivergence(Weighting):
     """A large one gives FedAvg."""
 
     def raw(self, updates: Sequence[Update], server: Server) -> Sequence[float]:
-        setup, dataset = server.setup, server.setup.split.dataset
-        labels = np.array(setup.stages.labels(server.stage))
-        pooled = setup.once("labels", lambda: np.bincount(dataset.train.y, minlength=dataset.classes))[labels]
-        own = setup.split.label_counts(update.device for update in updates)[:, labels]
-        p, q = own / np.maximum(own.sum(1, keepdims=True), 1), pooled / pooled.sum()
+        stages = server.setup.stages
+        begun = [stages.at(update.start_s) for update in updates]  # a task may end in the next stage
+        own = stages.held([update.device for update in updates], begun)
+        pooled = np.array([server.setup.once(("labels", stage), partial(stages.pooled, stage)) for stage in begun])
+        p, q = own / own.sum(1, keepdims=True), pooled / pooled.sum(1, keepdims=True)
         js = (rel_entr(p, (p + q) / 2) + rel_entr(q, (p + q) / 2)).sum(1) / (2 * math.log(2))
         return (np.exp((js.min() - js) / self.temperature) * [update.samples for update in updates]).tolist()
 
@@ -133,6 +134,8 @@ class ByValidation(Weighting):
         super().check(setup)
         if len(setup.stages.starts) > 1:
             raise InputError("validation does not combine with a stream of classes", "weights")
+        if self.on == "server" and not setup.split.dataset.server:
+            raise InputError("needs labelled samples in data.server", "weights")
 
     @property
     def needs_server_data(self) -> bool:

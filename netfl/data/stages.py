@@ -8,12 +8,13 @@ import numpy as np
 from netfl.data.dataset import Ints
 from netfl.data.split import Split
 from netfl.engine.random import Stream
-from netfl.engine.time import NEVER, ticks
+from netfl.engine.time import NEVER, SECOND, ticks
 from netfl.errors import InputError
 from netfl.scenario.settings import Count, Settings, Whole
 from netfl.scenario.units import Duration
 
 MOST_CELLS = 50_000_000
+LAST_START = ticks(100 * 365.25 * 86400)
 
 
 class TaskStream(Settings):
@@ -43,6 +44,8 @@ class Stages:
         if devices * classes > MOST_CELLS:
             raise InputError(f"takes at most {MOST_CELLS:,} devices times classes", "stream")
         self.starts = [ticks(stream.every) * stage for stage in range(-(-classes // stream.classes))]
+        if self.starts[-1] > LAST_START:
+            raise InputError(f"is too long for {len(self.starts):,} stages, which must fit 100 years", "stream.every")
         joining = np.repeat(np.arange(1, len(self.starts)), stream.newcomers)
         if len(joining) >= devices:
             raise InputError(f"{len(joining)} would join, which leaves none of {devices} to start", "stream.newcomers")
@@ -54,6 +57,22 @@ class Stages:
         """Those that are new in a stage."""
         step = self._stream.classes if self._stream else self._split.dataset.classes
         return range(self._split.dataset.classes)[stage * step : (stage + 1) * step]
+
+    def at(self, time_s: float) -> int:
+        return bisect_right(self.starts, time_s, key=lambda start: start / SECOND) - 1
+
+    def held(self, devices: list[int], stages: list[int]) -> Ints:
+        """Devices by labels: what each holds in its stage."""
+        if not self._stream:
+            return self._split.label_counts(devices)
+        return self.counts[devices] * (np.arange(self.counts.shape[1]) // self._stream.classes == np.c_[stages])
+
+    def pooled(self, stage: int) -> Ints:
+        """Of each label, what the whole fleet holds."""
+        dataset, devices = self._split.dataset, len(self._split.samples)
+        if not self._stream:
+            return np.bincount(dataset.train.y, minlength=dataset.classes)
+        return self.held(list(range(devices)), [stage] * devices).sum(0)
 
     def classes(self, stage: int) -> int | None:
         """How many have arrived; None for all."""

@@ -2,6 +2,7 @@
 
 from array import array
 from heapq import heappop, heappush
+from itertools import filterfalse
 from random import Random
 from typing import Literal
 
@@ -73,7 +74,8 @@ class Places:
         self._idle = array("q", server.world.eligible.tobytes())
         self._asleep: list[int] = []  # a heap of time << 32 | device, which is a third of the size of pairs
         self._random = Random(Stream(server.world.fleet.seed, "selection").bits()).random
-        self._uniform = server.pool.selection.kind == "uniform" and not server.pool.selection.python
+        self._users = server.pool.selection.python is not None
+        self._uniform = server.pool.selection.kind == "uniform" and not self._users
         server.pool.begin(Stream(server.world.fleet.seed, "selection").generator(), 1, None)
         self._filling: Timer | None = Timer(self._clock, 0, Phase.START, self._fill)
         self._alarm: Timer | None = None
@@ -86,10 +88,23 @@ class Places:
         elif not self._filling:
             self._filling = Timer(self._clock, 0, Phase.START, self._fill)
 
+    def _sleep(self, device: int) -> None:
+        if (back := self._server.world.availability.until(device)) != NEVER:
+            heappush(self._asleep, back << 32 | device)
+
+    def _sweep(self) -> None:
+        """Put all to sleep that are offline."""
+        online = self._server.world.availability.online
+        for device in filterfalse(online, self._idle):
+            self._sleep(device)
+        self._idle[:] = array("q", filter(online, self._idle))
+
     def _fill(self, _: object) -> None:
         self._filling, idle, asleep, availability = None, self._idle, self._asleep, self._server.world.availability
         while asleep and asleep[0] >> 32 <= self._clock.now:
             idle.append(heappop(asleep) & 0xFFFFFFFF)
+        if self._users and self._free:  # it is promised devices that are online
+            self._sweep()
         while self._free and idle:
             if (drawn := int(self._random() * len(idle)) if self._uniform else self._server.pool.pick(idle)) is None:
                 if self._free == self._count and not asleep:
@@ -99,8 +114,10 @@ class Places:
             if availability.online(device := idle.pop()):
                 self._free -= 1
                 Task(self._server, device).order_training()
-            elif (back := availability.until(device)) != NEVER:
-                heappush(asleep, back << 32 | device)
+            else:
+                self._sleep(device)
+                if not (self._uniform or self._server.pool.samples[device]):  # only a whole ranking finds one of these
+                    self._sweep()
         if self._alarm:
             self._alarm.cancel()
         waiting = self._free and asleep

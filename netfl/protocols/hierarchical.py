@@ -115,7 +115,7 @@ def _average(cloud: Server, edges: list["Edge"], drawn_by_size: bool) -> Process
     if edges:
         yield from cloud.take_time()
         if drawn_by_size:  # size counted only within each edge, and its sample stands for all its devices
-            held = [int(cloud.world.workload.samples[edge.devices].sum()) for edge in edges]
+            held = [edge.samples for edge in edges]
             shares = [samples / sum(held) for samples in held]
         else:
             contributors = [list({task.device: task for task, _ in edge.applied}.values()) for edge in edges]
@@ -136,12 +136,23 @@ class Edge(Server):
         self._sent = self._received = cloud.model
         self._hub, self._rounds, self.devices = hub, protocol, devices
         self.applied: list[tuple[Task, float]] = []  # their fate is open until the cloud has this edge's model
+        self._heard: set[Task] = set()
+
+    @property
+    def samples(self) -> int:
+        """Of its region. A new stage may have taken away those that its updates were trained on."""
+        trained = {task.device: task.samples for task, _ in self.applied}
+        return max(int(self.world.workload.samples[self.devices].sum()), sum(trained.values()))
+
+    def receive(self, task: Task) -> bool:
+        self._heard.add(task)
+        return super().receive(task)
 
     def conclude(self, applied: Iterable[tuple[Task, float]]) -> None:
         for task, weight in applied:
             task.release()
             self.applied.append((task, weight))
-            self.accepted += 1
+            self.accepted += not task.withheld
         self.open = []
 
     def period(self) -> Process:
@@ -159,6 +170,8 @@ class Edge(Server):
         except simpy.Interrupt:
             for task in self.open:
                 task.cut(Outcome.LATE)
+                if not (task.is_probe or task in self._heard):  # or a selection would take it for untried
+                    self.pool.observe(task)
             self._discard([task for task in self.open if not task.settled], Outcome.LATE)
 
     def _discard(self, others: list[Task], outcome: Outcome) -> None:

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Generator, Iterable, Mapping
-from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import simpy
 from numpy.typing import NDArray
 
 from netfl.devices.compute import nominal_seconds
+from netfl.devices.workload import Workload
 from netfl.engine.clock import Phase, Timer
 from netfl.engine.learner import Handle, NeedsTraining
 from netfl.engine.log import Outcome
@@ -39,15 +39,23 @@ class Pool:
         # Of each device's latest task that has ended. For one that never arrived, the time until the server gave up.
         self.durations_s: dict[int, float] = {}
         self.last_round: dict[int, int] = {}  # counted from 1
-        self.probed: dict[int, tuple[Handle]] = {}  # the devices that hold the server's model
+        self.asked = False  # in this round, a device has had a probe or a trial
         self.round = 0  # those before this one; under `async`, the changes of the model
         self._reports: dict[int, Mapping[str, float]] = {}
         self._unread: dict[int, tuple[Handle, int]] = {}
         self._rounds: Rounds | None = None
+        self._probed: dict[int, tuple[Handle, Handle]] = {}  # in this round: what was sent, and what arrived
+        self._declared: tuple[Workload, NDArray[np.float64]] | None = None
 
     def begin(self, rng: np.random.Generator, wanted: int, rounds: "Rounds | None") -> None:
         self.round += self._rounds is not None
         self.rng, self.wanted, self._rounds = rng, wanted, rounds
+        self.asked, self._probed = False, {}
+
+    def copy_at(self, device: int) -> tuple[Handle] | None:
+        """What a probe has left on the device, unless the server now sends something else."""
+        probe = self._probed.get(device)
+        return (probe[1],) if probe and probe[0] is self.server.rule.send(self.server) else None
 
     @property
     def time_s(self) -> float:
@@ -58,11 +66,13 @@ class Pool:
         """By device."""
         return self._world.workload.samples
 
-    @cached_property
+    @property
     def declared_s(self) -> NDArray[np.float64]:
         """By device: a task's time on an idle network, had the device declared its speeds."""
         work = self._world.workload
-        return nominal_seconds(self._world.fleet, work, work.steps, work.batch)
+        if not self._declared or self._declared[0] is not work:  # each stage has its own
+            self._declared = work, nominal_seconds(self._world.fleet, work, work.steps, work.batch)
+        return self._declared[1]
 
     @property
     def reports(self) -> Mapping[int, Mapping[str, float]]:
@@ -84,7 +94,8 @@ class Pool:
 
     def observe(self, task: Task) -> None:
         if self.selection.remembers:
-            self.durations_s[task.device] = self.time_s - task.start / SECOND
+            end = task.end if task.arrived and task.end else self._world.clock.now  # a busy server reads it later
+            self.durations_s[task.device] = (end - task.start) / SECOND
             self.last_round[task.device] = self.round + 1
             if self._listens and task.arrived and not task.withheld:
                 self.learner.keep_up(report := self.learner.report(task.result))
@@ -117,8 +128,9 @@ class Pool:
 
     def choose(self, devices: Devices) -> list[int]:
         """The first `wanted` of the ranking that are online: all of them, if they are too few."""
-        if self.selection.remembers:
-            return self.first_online(self._ranked(np.array(self.online(devices), np.int64)), self.wanted)
+        if self.selection.remembers and self.selection.ranks:
+            online = np.array(self.online(devices), np.int64)
+            return self.first_online(self._ranked(online), self.wanted) if len(online) else []
         # One ranking of the whole fleet pairs the variants' cohorts. When most devices are offline, reading on
         # would cost a pass over them all, so the rest is drawn from those not known to be.
         chosen = self.first_online(islice(self._ranked(devices), tries := 16 * self.wanted + 256), self.wanted)
@@ -130,10 +142,10 @@ class Pool:
     def pick(self, idle: "array[int]") -> int | None:
         """Under `async`: the place in `idle` of the device for a free place."""
         self.round = self.server.round
-        if (place := self.selection.pick(idle, self)) is not None:
+        if not self.selection.python and (place := self.selection.pick(idle, self)) is not None:
             return place
-        device = next(iter(self._ranked(np.sort(idle))), None)
-        return None if device is None else idle.index(device)
+        device = next(iter(self._ranked(np.sort(devices := np.array(idle)))), None)
+        return None if device is None else int((devices == device).argmax())
 
     def probe(
         self, devices: Iterable[int], one_batch: bool = False, model: Handle = None
@@ -143,28 +155,34 @@ class Pool:
         server, own = self.server, self.server.model
         assert self._rounds
         server.model = own if model is None else model
-        online = sorted(filter(self._world.availability.online, set(map(int, devices))))
-        probes: list[Task] = [Probe(server, device, one_batch) for device in online]
+        probes: list[Task] = [Probe(server, device, one_batch) for device in self._ask(devices)]
         server.model = own
         answers = yield from self._rounds.collect(server, probes)
         losses = dict(
             zip((task.device for task in answers), self.values([task.result for task in answers]), strict=True)
         )
-        self.probed = (
-            self.probed | {task.device: (task.received,) for task in answers} if model is None else self.probed
-        )
+        if model is None:
+            self._probed |= {task.device: (task.base, task.received) for task in answers}
         yield from self._discard(answers)
         return losses
 
     def trial(self, devices: Iterable[int]) -> Generator[simpy.Event, Any, Handle]:
-        """A round whose model, the plain mean, is returned and not applied."""
+        """A round of those that are online, whose model, the plain mean, is returned and not applied."""
         assert self._rounds
-        held = self.probed
-        updates = yield from self._rounds.collect(self.server, self._rounds.start(self.server, sorted(devices)))
-        self.probed, model = held, self.server.model
+        updates = yield from self._rounds.collect(self.server, self._rounds.start(self.server, self._ask(devices)))
+        model = self.server.model
         model = self.learner.updated(model, *(task.result for task in updates)) if updates else model
         yield from self._discard(updates)
         return model
+
+    def _ask(self, devices: Iterable[int]) -> list[int]:
+        asked = sorted(set(map(int, devices)))
+        for stranger in np.setdiff1d(asked, self._world.eligible)[:1] if self.selection.python else ():
+            problem = f"{self.selection.kind} asked device {stranger}, which does not exist or holds no samples"
+            raise InputError(problem, "protocol.selection")
+        online = list(filter(self._world.availability.online, asked))
+        self.asked |= bool(online)
+        return online
 
     def _discard(self, tasks: list[Task]) -> Generator[simpy.Event, Any, None]:
         for task in tasks:

@@ -80,15 +80,14 @@ class Rounds(Served):
         yield from self.selection.prepare(devices, pool)
         everyone = not (self.invite or self.clients_per_round or self.selection.python)
         chosen = sorted(pool.online(devices) if everyone else pool.choose(devices))
-        if not chosen and server.world.anyone_online(devices):
+        if not (chosen or pool.asked) and server.world.anyone_online(devices):  # the next round would be the same
             server.world.give_up(f"the selection {self.selection.kind} chose nobody")
             yield simpy.Event(server.world.clock)
         updates = yield from self.collect(server, self.start(server, chosen))
         yield from server.aggregate(updates)
 
     def start(self, server: Server, devices: list[int]) -> list[Task]:
-        tasks = [Task(server, device, server.pool.probed.get(device)) for device in devices]
-        server.pool.probed = {}
+        tasks = [Task(server, device, server.pool.copy_at(device)) for device in devices]
         if self.straggler_share:
             rng = Stream(server.world.fleet.seed, "stragglers").generator(
                 server.accepted * (self.kind != "sync"), server.round

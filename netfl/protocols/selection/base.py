@@ -1,12 +1,13 @@
 """The base of every selection, and those that need no learned number."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from netfl.engine.clock import Process
+from netfl.engine.time import SECOND
 from netfl.errors import InputError
 from netfl.protocols.pool import Devices, Pool
 from netfl.protocols.task import Task
@@ -35,6 +36,11 @@ class Selection(Extensible):
         """It reads `pool.reports`."""
         return self.python is not None
 
+    @property
+    def ranks(self) -> bool:
+        """If not, it invites the same devices as `uniform`."""
+        return type(self).rank is not Selection.rank
+
     def prepare(self, devices: Devices, pool: Pool) -> Process:
         """Before a round's devices are chosen. It may take time, with `pool.probe` and `pool.trial`."""
         yield from ()
@@ -44,7 +50,7 @@ class Selection(Extensible):
         return shuffled(devices, pool.rng)
 
     def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
-        """Under `async`, a short cut to the head of the ranking: its place in `idle`."""
+        """Under `async`, a built-in selection's short cut to the head of its ranking: the place in `idle`."""
         return None
 
     def observe(self, task: Task, pool: Pool) -> None:
@@ -82,8 +88,16 @@ def greatest_first(devices: Devices, values: NDArray[np.number], rng: np.random.
     return devices[np.lexsort((rng.random(len(devices)), -values))]
 
 
-def looked_up(known: dict[int, float], devices: Devices, default: float) -> NDArray[np.float64]:
-    return np.array([known.get(device, default) for device in devices.tolist()], float)
+def place_by_size(idle: Sequence[int], pool: Pool, taken: Container[int] = ()) -> int | None:
+    """One draw in proportion to samples, by rejection, until a whole ranking would have been cheaper."""
+    samples, state, rng = pool.samples, pool.state, pool.rng
+    if state.get("of") is not samples:
+        state.update(of=samples, most=int(samples.max()))
+    for _ in idle:
+        drawn, place = rng.random() * state["most"], int(rng.integers(len(idle)))
+        if drawn < samples.item(idle[place]) and idle[place] not in taken:
+            return place
+    return None
 
 
 class UniformSelection(Selection):
@@ -105,27 +119,31 @@ class SelectionBySize(Selection):
         return map(int, in_proportion(devices, pool.samples[devices], pool.rng))
 
     def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
-        if pool.state.get("of") is not pool.samples:
-            pool.state.update(of=pool.samples, most=int(pool.samples.max()))
-        for _ in idle:  # rejection, until a whole ranking would have been cheaper
-            if pool.rng.random() * pool.state["most"] < pool.samples.item(
-                idle[place := int(pool.rng.integers(len(idle)))]
-            ):
-                return place
-        return None
+        return place_by_size(idle, pool)
 
 
 class Fastest(Selection):
-    """Those whose last task was the shortest. Each device is tried once first, and one whose update did not arrive goes
-    to the back."""
+    """Those whose last task was the shortest. Each device is tried once first. One whose update did not arrive counts
+    as twice as slow as before, or as twice the time for which the server waited, if that is more."""
 
     kind: Literal["fastest"] = "fastest"
     declared: bool = False
-    """Devices declare their speeds, so that none has to be tried."""
+    """Devices declare their speeds, and nothing else counts."""
+
+    def _seconds(self, pool: Pool) -> NDArray[np.float64]:
+        if "seconds" not in pool.state:
+            pool.state["seconds"] = np.zeros(len(pool.samples))
+        return pool.declared_s if self.declared else pool.state["seconds"]
 
     def observe(self, task: Task, pool: Pool) -> None:
-        pool.state[task.device] = pool.durations_s[task.device] if task.arrived else np.inf
+        if not self.declared:
+            seconds, took = self._seconds(pool), pool.durations_s[task.device]
+            seconds[task.device] = took if task.arrived else 2 * max(seconds.item(task.device), took, 1 / SECOND)
 
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
-        seconds = pool.declared_s[devices] if self.declared else looked_up(pool.state, devices, 0)
-        return map(int, greatest_first(devices, -seconds.round(9), pool.rng))
+        return map(int, greatest_first(devices, -self._seconds(pool)[devices], pool.rng))
+
+    def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
+        seconds = self._seconds(pool)[np.array(idle)]
+        ties = np.flatnonzero(seconds == seconds.min())
+        return ties.item(pool.rng.integers(len(ties)))

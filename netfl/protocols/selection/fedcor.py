@@ -1,10 +1,10 @@
 """Tang et al., "FedCor: Correlation-Based Active Client Selection Strategy", CVPR 2022."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from netfl.engine.clock import Process
 from netfl.errors import InputError
@@ -41,6 +41,15 @@ class FedCor(Selection):
     history: Count = 100
     """Rounds for which a record is kept."""
 
+    @property
+    def unused(self) -> set[str]:
+        return {"beta"} if self.refit_every == 1 else set()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self.refuse(*self.unused, because="when every round has a fit")
+        return self
+
     def check_fleet(self, wanted: int, devices: int) -> None:
         if devices > MOST_DEVICES:
             raise InputError(f"fedcor probes every device, and takes at most {MOST_DEVICES:,}", "protocol.selection")
@@ -61,13 +70,12 @@ class FedCor(Selection):
         }
         state.update(losses=after, records=records | ({pool.round: change} if np.isfinite(change).any() else {}))
         if pool.round >= self.warm_up and (records := state["records"]):
-            start = state.get("embedding", pool.rng.normal(0, 0.1, (self.dimensions, size)))
+            if first := "embedding" not in state:  # each device starts with a variance of about 1
+                state["embedding"] = pool.rng.normal(0, self.dimensions**-0.5, (self.dimensions, size))
             weights = self.gamma ** (pool.round - np.array(list(records)))
-            steps = LATER_STEPS if "embedding" in state else FIRST_STEPS
-            state.update(
-                embedding=fitted(start, np.array(list(records.values())), weights, steps), discounts=np.ones(size)
-            )
-            state["fitted"] = pool.round
+            steps = FIRST_STEPS if first else LATER_STEPS
+            embedding = fitted(state["embedding"], np.array(list(records.values())), weights, steps)
+            state.update(embedding=embedding, discounts=np.ones(size), fitted=pool.round)
 
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
         if "embedding" not in (state := pool.state):
@@ -79,19 +87,15 @@ class FedCor(Selection):
 
 
 def greedy(embedding: Floats, shares: Floats, discounts: Floats, devices: Devices) -> Iterator[int]:
-    """Each choice conditions the covariance, which is never formed: it is X^T X + noise - V^T V."""
-    explained = np.empty((0, len(shares)))
+    """The covariance is never formed. Given the chosen, that of the others is X^T Y + noise, and Y starts as X."""
+    conditioned, shares = embedding.copy(), shares.copy()
     left = np.isin(np.arange(len(shares)), devices)
-
-    def covariance_with(vector: Floats) -> Floats:
-        return embedding.T @ (embedding @ vector) + NOISE * vector - explained.T @ (explained @ vector)
-
     while left.any():
-        deviations = np.sqrt(np.maximum((embedding**2).sum(0) + NOISE - (explained**2).sum(0), NOISE))
-        best = int(np.where(left, discounts * covariance_with(shares) / deviations, -np.inf).argmax())
-        yield best
-        left[best] = False
-        explained = np.vstack([explained, covariance_with(1.0 * (np.arange(len(shares)) == best)) / deviations[best]])
+        variances = np.maximum((embedding * conditioned).sum(0), 0) + NOISE
+        scores = discounts * (embedding @ shares @ conditioned + NOISE * shares) / np.sqrt(variances)
+        yield (best := int(np.where(left, scores, -np.inf).argmax()))
+        left[best], shares[best] = False, 0  # its change is known now, and covaries with nothing
+        conditioned -= np.outer(conditioned[:, best], conditioned[:, best] @ embedding / variances[best])
 
 
 def fitted(embedding: Floats, records: Floats, weights: Floats, steps: int) -> Floats:
@@ -99,12 +103,13 @@ def fitted(embedding: Floats, records: Floats, weights: Floats, steps: int) -> F
     known = np.isfinite(records)
     counted, records = weights[:, None] * known, np.where(known, records, 0)
     residuals = (records - (counted * records).sum(0) / np.maximum(counted.sum(0), 1e-300)) * known
-    masks, sort = np.unique(known, axis=0, return_inverse=True)
+    alike: dict[bytes, list[int]] = {}
+    for i, mask in enumerate(known):
+        alike.setdefault(mask.tobytes(), []).append(i)
+    parts = [(known[rows[0]], residuals[rows], weights[rows]) for rows in alike.values()]
     mean, square = np.zeros((2, *embedding.shape))
     for step in range(1, steps + 1):
-        gradient = sum(
-            slope(embedding * mask, residuals[sort == i], weights[sort == i]) for i, mask in enumerate(masks)
-        )
+        gradient = sum(slope(embedding * mask, *part) for mask, *part in parts)
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
         embedding = embedding - ADAM_LR * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.999**step)) + 1e-8)
     return embedding
@@ -112,6 +117,6 @@ def fitted(embedding: Floats, records: Floats, weights: Floats, steps: int) -> F
 
 def slope(x: Floats, residuals: Floats, weights: Floats) -> Floats:
     """Of the weighted sum of (log det C + d^T C^-1 d) / 2, by Woodbury's identity."""
-    solved = np.linalg.solve(x @ x.T + NOISE * np.eye(len(x)), x)  # X C^-1
+    solved = np.linalg.inv(x @ x.T + NOISE * np.eye(len(x))) @ x  # X C^-1
     projected = solved @ residuals.T
     return weights.sum() * solved - (projected * weights) @ (residuals - projected.T @ x) / NOISE

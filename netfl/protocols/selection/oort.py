@@ -2,20 +2,56 @@
 with the constants of its authors' code."""
 
 import math
+from array import array
 from collections.abc import Iterable
 from itertools import chain
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from netfl.errors import InputError
 from netfl.protocols.pool import Devices, Pool
-from netfl.protocols.selection.base import Selection, greatest_first, in_proportion, looked_up
+from netfl.protocols.selection.base import Selection, greatest_first, in_proportion
+from netfl.protocols.task import Task
+from netfl.scenario.distributions import Floats
 from netfl.scenario.settings import Count, Fraction
 
 CLIP_PERCENTILE, CUT_OFF, WINDOW = 98, 0.7, 5
 PACER_STEP, STEADY, SURGE = 5, 0.1, 5
+
+
+class History:
+    """By device, what has reached the server. A device that was invited, but never heard from, has no utility."""
+
+    def __init__(self, size: int, percentile: float) -> None:
+        self.tried, self.unread = array("q"), set[int]()
+        self.utility, self.seconds, self.last_round = np.zeros(size), np.zeros(size), np.zeros(size)
+        self.heard = np.zeros(size, bool)
+        self.percentile, self.windows = percentile, 0  # the pacer's
+        self.exploited: dict[int, list[int]] = {}  # by round, until their utility has been collected
+        self.collected = [math.nan, 0.0]  # in the last window, and in this one
+
+    def add(self, task: Task, pool: Pool) -> None:
+        device, took = task.device, pool.durations_s[task.device]
+        if not self.last_round[device]:
+            self.tried.append(device)
+        self.last_round[device] = pool.last_round[device]
+        self.seconds[device] = took if task.arrived else max(took, self.seconds[device])
+        if task.arrived and not task.withheld:
+            self.heard[device] = True
+            self.unread.add(device)
+
+    def read(self, pool: Pool) -> None:
+        reports = pool.reports
+        for device in self.unread:
+            samples = min(reports[device]["samples"], pool.samples[device] or math.inf)  # each counts once
+            self.utility[device] = np.nan_to_num(samples * math.sqrt(reports[device]["squared_loss"]), posinf=1e30)
+        self.unread.clear()
+
+    def durations(self, devices: Devices) -> Floats:
+        """A task that was lost early says nothing of speed, so one never heard from counts as the slowest."""
+        return np.where(self.heard[devices], self.seconds[devices], self.seconds[np.array(self.tried)].max(initial=0))
 
 
 class Oort(Selection):
@@ -41,59 +77,70 @@ class Oort(Selection):
     """Devices declare their speeds, so that untried ones have the penalty too."""
 
     @property
+    def unused(self) -> set[str]:
+        speed = set() if self.penalty else {"percentile", "pacer_rounds", "declared"}
+        return speed | (set() if self.exploration > self.least_exploration else {"exploration_decay"})
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.least_exploration > self.exploration:
+            raise InputError(f"must be at least least_exploration, which is {self.least_exploration:g}", "exploration")
+        self.refuse(*self.unused & {"exploration_decay"}, because="when exploration starts at its floor")
+        self.refuse(*sorted(self.unused), because="when the penalty is 0")
+        return self
+
+    @property
     def listens(self) -> bool:
         return True
 
+    def _history(self, pool: Pool) -> History:
+        if "history" not in pool.state:
+            pool.state["history"] = History(len(pool.samples), self.percentile)
+        return pool.state["history"]
+
+    def observe(self, task: Task, pool: Pool) -> None:
+        self._history(pool).add(task, pool)
+
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
-        self._pace(pool)
-        durations = (
-            pool.declared_s[pool.samples > 0] if self.declared else list(pool.durations_s.values()) or [math.inf]
-        )
-        preferred = float(np.percentile(durations, pool.state["percentile"], method="lower"))
-        known = np.isin(devices, list(pool.last_round))
+        (history := self._history(pool)).read(pool)
+        self.pace(history, pool.round)
+        durations = pool.declared_s[pool.samples > 0] if self.declared else history.durations(np.array(history.tried))
+        preferred = float(np.percentile(durations, history.percentile, method="lower")) if len(durations) else math.inf
+        known = history.last_round[devices] > 0
         tried, untried = devices[known], devices[~known]
-        share = max(
-            self.exploration * self.exploration_decay ** (pool.round + 1), min(self.least_exploration, self.exploration)
-        )
+        share = max(self.exploration * self.exploration_decay ** (pool.round + 1), self.least_exploration)
         places = (1 - share) * pool.wanted + (pool.rng.random() if pool.wanted == 1 else 1e-9)
-        places = min(max(int(places), pool.wanted - len(untried)), len(tried))
-        scores = self.scores(tried, preferred, pool)
-        good = scores >= (CUT_OFF * np.sort(scores)[::-1][min(places, len(tried) - 1)] if len(tried) else 0)
-        exploited = in_proportion(tried[good], scores[good], pool.rng)[:places]
-        pool.state["exploited"].setdefault(pool.round, []).extend(exploited.tolist())
+        exploited = tried[:0]
+        if places := min(max(int(places), pool.wanted - len(untried)), len(tried)):
+            scores = self.scores(history, tried, preferred, pool.round + 1)
+            good = scores >= CUT_OFF * np.sort(scores)[::-1][min(places, len(tried) - 1)]
+            exploited = in_proportion(tried[good], scores[good], pool.rng)[:places]
+            history.exploited.setdefault(pool.round, []).extend(exploited.tolist())
+        if places == pool.wanted:
+            return exploited.tolist()
         promise = pool.samples[untried] * (self._slowed(pool.declared_s[untried], preferred) if self.declared else 1)
         best = greatest_first(np.arange(len(untried)), promise, pool.rng)[: WINDOW * (pool.wanted - places)]
         return map(int, chain(exploited, in_proportion(untried[best], promise[best], pool.rng)))
 
-    def _utilities(self, devices: Iterable[int], pool: Pool) -> NDArray[np.float64]:
-        """0 for a device that was invited, but never heard from."""
-        reports = [pool.reports.get(device, {"samples": 0, "squared_loss": 0}) for device in devices]
-        sizes = np.minimum([report["samples"] for report in reports], pool.samples[list(devices)])
-        return np.nan_to_num(sizes * np.sqrt([report["squared_loss"] for report in reports]), posinf=1e30)
-
-    def scores(self, tried: Devices, preferred: float, pool: Pool) -> NDArray[np.float64]:
-        if not len(tried):
-            return np.empty(0)
-        utility = self._utilities(tried.tolist(), pool)
+    def scores(self, history: History, tried: Devices, preferred: float, round: int) -> Floats:
+        """Rounds are counted from 1."""
+        utility = history.utility[tried]
         clipped = np.minimum(utility, np.percentile(utility, CLIP_PERCENTILE))
-        last = np.array([pool.last_round[device] for device in tried.tolist()])
-        scores = (clipped - utility.min()) / (np.ptp(utility) or 1) + np.sqrt(0.1 * math.log(pool.round + 1) / last)
-        return scores * self._slowed(looked_up(pool.durations_s, tried, 0), preferred)
+        neglect = np.sqrt(0.1 * math.log(round) / history.last_round[tried])
+        scores = (clipped - utility.min()) / (np.ptp(utility) or 1) + neglect
+        return scores * self._slowed(history.durations(tried), preferred)
 
-    def _slowed(self, durations: NDArray[np.float64], preferred: float) -> NDArray[np.float64]:
-        return np.minimum(preferred / np.maximum(durations, 1e-9), 1) ** self.penalty
+    def _slowed(self, durations: Floats, preferred: float) -> Floats:
+        return np.minimum(max(preferred, 1e-9) / np.maximum(durations, 1e-9), 1) ** self.penalty
 
-    def _pace(self, pool: Pool) -> None:
-        """When the utility that rounds collect stands still, slower devices are let in."""
-        state, window = pool.state, self.pacer_rounds
-        if not state:
-            state.update(percentile=self.percentile, exploited={}, collected=[0.0], checked=0)
-        for round in [round for round in state["exploited"] if round < pool.round]:
-            state["collected"][-1] += float(self._utilities(state["exploited"].pop(round), pool).sum())
-        if pool.round // window > state["checked"]:
-            state["checked"], before, now = pool.round // window, *[math.nan, *state["collected"]][-2:]
+    def pace(self, history: History, rounds: int) -> None:
+        """After so many rounds. When the utility that they collect stands still, slower devices are let in."""
+        for round in [round for round in history.exploited if round < rounds]:
+            history.collected[1] += float(history.utility[history.exploited.pop(round)].sum())
+        if rounds // self.pacer_rounds > history.windows:
+            history.windows, (before, now) = rounds // self.pacer_rounds, history.collected
             if abs(now - before) <= STEADY * before:
-                state["percentile"] = min(state["percentile"] + PACER_STEP, 100)
+                history.percentile = min(history.percentile + PACER_STEP, 100)
             elif abs(now - before) >= SURGE * before:
-                state["percentile"] = max(state["percentile"] - PACER_STEP, min(PACER_STEP, self.percentile))
-            state["collected"] = [now, 0.0]
+                history.percentile = max(history.percentile - PACER_STEP, min(PACER_STEP, self.percentile))
+            history.collected = [now, 0.0]

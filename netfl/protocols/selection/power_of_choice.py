@@ -1,6 +1,6 @@
 """Cho, Wang and Joshi, "Towards Understanding Biased Client Selection in Federated Learning", AISTATS 2022."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from netfl.engine.clock import Process
 from netfl.errors import InputError
 from netfl.protocols.pool import Devices, Pool
-from netfl.protocols.selection.base import Selection, greatest_first, in_proportion, looked_up
+from netfl.protocols.selection.base import Selection, greatest_first, in_proportion, place_by_size
 from netfl.scenario.settings import Count
 
 
@@ -39,18 +39,37 @@ class PowerOfChoice(Selection):
     def listens(self) -> bool:
         return self.loss == "last"
 
-    def _candidates(self, devices: Devices, pool: Pool) -> Devices:
-        ranked = in_proportion(devices, pool.samples[devices], pool.rng)
-        return np.array(pool.first_online(map(int, ranked), self.candidates or 2 * pool.wanted) or ranked[:1], np.int64)
+    def _count(self, pool: Pool) -> int:
+        return self.candidates or 2 * pool.wanted
+
+    def _candidates(self, devices: Devices, pool: Pool) -> list[int]:
+        return pool.first_online(map(int, in_proportion(devices, pool.samples[devices], pool.rng)), self._count(pool))
 
     def prepare(self, devices: Devices, pool: Pool) -> Process:
         if self.loss != "last":
-            pool.state = yield from pool.probe(self._candidates(devices, pool), one_batch=self.loss == "batch")
+            pool.state["losses"] = yield from pool.probe(self._candidates(devices, pool), self.loss == "batch")
 
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
-        if self.loss != "last":
-            answered = devices[np.isin(devices, list(pool.state))]
-            return map(int, greatest_first(answered, looked_up(pool.state, answered, 0), pool.rng))
-        candidates, reports = self._candidates(devices, pool), pool.reports
-        losses = [reports[device]["loss"] if device in reports else np.inf for device in candidates.tolist()]
-        return map(int, greatest_first(candidates, np.array(losses), pool.rng))
+        if self.loss == "last":  # under `async` all may be offline, and the server has to be shown one to learn that
+            return _worst_first(_last_losses(self._candidates(devices, pool) or [devices.item(0)], pool), pool)
+        there = set(devices[np.isin(devices, list(losses := pool.state["losses"]))].tolist())
+        return _worst_first({device: loss for device, loss in losses.items() if device in there}, pool)
+
+    def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
+        if 4 * (count := self._count(pool)) > len(idle):
+            return None
+        places: dict[int, int] = {}  # of the candidates
+        for _ in range(count):
+            if (place := place_by_size(idle, pool, places)) is None or not pool.first_online([idle[place]], 1):
+                return place  # one that is offline is put to sleep, and the draw starts again
+            places[idle[place]] = place
+        return places[_worst_first(_last_losses(places, pool), pool)[0]]
+
+
+def _last_losses(devices: Iterable[int], pool: Pool) -> dict[int, float]:
+    reports = pool.reports
+    return {device: reports[device]["loss"] if device in reports else np.inf for device in devices}
+
+
+def _worst_first(losses: dict[int, float], pool: Pool) -> list[int]:
+    return greatest_first(np.array(list(losses), np.int64), np.array(list(losses.values())), pool.rng).tolist()

@@ -10,6 +10,7 @@ from netfl.protocols.pool import Devices, Pool
 from netfl.protocols.selection.base import Selection
 from netfl.protocols.task import Task
 from netfl.scenario.distributions import Floats
+from netfl.scenario.settings import NonNegative
 
 Fit = tuple[int, Floats, Floats]  # pairs, their means (u, v), and their centred sums (uu, uv)
 
@@ -25,6 +26,8 @@ class Threshold(Selection):
     missing: Literal["predict", "zero", "drop"] = "predict"
     """In place of a withheld update: a least-squares prediction from the server's past models, no change, or
     nothing."""
+    fixed: NonNegative | None = None
+    """A threshold for all rounds. 0 is FedAvg."""
 
     def prepare(self, devices: Devices, pool: Pool) -> Process:
         state, learner, model = pool.state, pool.learner, pool.server.model
@@ -33,7 +36,7 @@ class Threshold(Selection):
             with np.errstate(invalid="ignore"):
                 mean = np.average(norms, weights=samples)
                 state["threshold"] = mean - math.sqrt(np.average((norms - mean) ** 2, weights=samples))
-        if self.missing == "predict" and "model" in state:
+        if self.missing == "predict" and state.get("model", model) is not model:  # an empty round gives no pair
             state["fit"] = learner.apply(with_pair, state["model"], model, *filter(None, [state.get("fit")]))
             learner.keep_up(state["fit"])
         guess = learner.apply(predicted_change, model, *filter(None, [state.get("fit")]))
@@ -43,7 +46,7 @@ class Threshold(Selection):
     def uploads(self, task: Task, pool: Pool) -> bool:
         (norm,) = pool.values([pool.learner.apply(_norm, task.result)])
         pool.state["norms"][task.device] = norm
-        return not norm <= pool.state.get("threshold", -math.inf)
+        return not norm <= (pool.state.get("threshold", 0) if self.fixed is None else self.fixed)
 
     def observe(self, task: Task, pool: Pool) -> None:
         if task.arrived and task.device in pool.state["norms"]:
