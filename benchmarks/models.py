@@ -73,7 +73,7 @@ class Case(NamedTuple):
     clients: int
     batch: int
     steps: int
-    least: float | None = 1.0  # times the plain loop's speed; None for a model that cannot be stacked
+    least: float | None = 1.0  # times the plain loop's speed; None for a model that goes client by client
     rounds: int = 7
 
 
@@ -90,7 +90,7 @@ TRAINING = {
     "2nn with batch norm": Case(built_in(Mlp(norm="batch")), 10, 10, 30),
     "1024-1024": Case(built_in(Mlp(hidden=[1024, 1024])), 4, 32, 15),
     "cnn": Case(built_in(Cnn()), 4, 10, 10, rounds=5),
-    "resnet-8": Case(built_in(ResNet(depth=8)), 4, 10, 8, rounds=5),
+    "resnet-8": Case(built_in(ResNet(depth=8)), 4, 10, 8, least=None, rounds=5),  # one client fills a stack
 }
 SCORING = {"scoring 2nn": (Mlp(), 15), "scoring lenet": (LeNet(), 5), "scoring cnn": (Cnn(), 1)}
 

@@ -40,12 +40,7 @@ class Program:
         _refuse_mixing(trace)
         uses = Counter([trace.scores, trace.features, *(value for call in trace.calls for value in call.inputs)])
         calls = [_taped(self._stacked(call), trainable) for call in trace.calls]
-        self.calls = calls[:1]
-        for call in calls[1:]:
-            last = self.calls[-1]
-            private = call.inputs[:1] == list(last.outputs) and uses[last.outputs[0]] == 1
-            self.calls[-1:] = [fused] if private and (fused := _fused(last, call)) else [last, call]
-        calls = self.calls
+        self.calls = calls = _merged(calls, uses)
         self.per_sample = not any(REAL in call.inputs for call in calls)  # no dropout and no batch statistics
         # For one client, only dense layers and pooling beat the module itself.
         names = {call.name for call in trace.calls}
@@ -100,6 +95,7 @@ class Program:
 
 
 def _taped(call: Call, trainable: int) -> Call:
+    """A dense layer whose weight and bias are trainable parameters leaves its gradient on the tape."""
     if call.function is not layers.linear:
         return call
     weight, bias = call.kwargs["weight"], call.kwargs.get("bias")
@@ -107,6 +103,16 @@ def _taped(call: Call, trainable: int) -> Call:
         return call
     layer = layers.DenseLayer(weight.index - 1, bias and bias.index - 1, rectified=False)
     return Call(partial(layers.dense, run=[layer]), (call.kwargs["input"], TAPE), {}, call.outputs)
+
+
+def _merged(calls: list[Call], uses: Counter[Value | None]) -> list[Call]:
+    """Fuses neighbours, where nothing else reads the value that passes between them."""
+    merged = calls[:1]
+    for call in calls[1:]:
+        last = merged[-1]
+        private = call.inputs[:1] == list(last.outputs) and uses[last.outputs[0]] == 1
+        merged[-1:] = [fused] if private and (fused := _fused(last, call)) else [last, call]
+    return merged
 
 
 def _fused(first: Call, second: Call) -> Call | None:

@@ -25,7 +25,7 @@ class Single:
         self._away = [tensor.detach().clone() for tensor in (*net.parameters, *net.buffers())]
         self.slots = [Slot(parameter, parameter) for parameter in net.parameters]
         self._norms = [layer for layer in net.module.modules() if isinstance(layer, _BatchNorm)]
-        self._hooks: list[RemovableHandle] = []
+        self._hook: RemovableHandle | None = None
         self._spared: list[nn.Module] = []
         self._draws: Tensor | None = None  # the state of this client's generator
         self.features = torch.empty(0)
@@ -46,14 +46,13 @@ class Single:
             self._swap()
             net.evict = self._move_out
             net.module.train(not self._frozen)
-            self._hooks = [layer.register_forward_pre_hook(self._spare_lone_sample) for layer in self._norms]
             if net.head and net.feature_size:
-                self._hooks.append(net.head.register_forward_pre_hook(self._keep_features))
+                self._hook = net.head.register_forward_pre_hook(self._keep_features)
 
     def _move_out(self) -> None:
         self._swap()
-        for hook in self._hooks:
-            hook.remove()
+        if self._hook:
+            self._hook.remove()
 
     def _keep_features(self, layer: nn.Module, inputs: Any) -> None:
         self.features = inputs[0].reshape(1, -1, self._net.feature_size)
@@ -80,12 +79,16 @@ class Single:
                 self.features = self.features[:, rows]
             return scores
         self._move_in()
+        lone = self._norms if x.shape[1] == 1 else ()
+        hooks = [layer.register_forward_pre_hook(self._spare_lone_sample) for layer in lone]
         self._swap_draws()
         try:
             with torch.set_grad_enabled(not self._frozen):
                 scores = self._net.module(x[0].clone())  # it may work in place
         finally:
             self._swap_draws()
+            for hook in hooks:
+                hook.remove()
         while self._spared:
             self._spared.pop().train()
         return scores.reshape(1, x.shape[1], -1)  # a model may squeeze a batch of one

@@ -28,7 +28,7 @@ class _Loaded:
         starts = self.shaped(side_by_side([model.parameters for model in models]))
         for slot, start in zip(self.slots, starts, strict=True):
             slot.value = start
-        self._models, self._buffers = models, []
+        self._buffers = []
         if buffers := self._net.buffers():
             parts = torch.stack([model.buffers for model in models]).split([b.numel() for b in buffers], 1)
             for buffer, part in zip(buffers, parts, strict=True):
@@ -53,7 +53,7 @@ class _Loaded:
 
     def buffers(self) -> list[Tensor]:
         if not self._buffers:
-            return [self._net.initial.buffers] * len(self._models)
+            return [self._net.initial.buffers] * len(self._draws)
         rows = torch.cat([buffer.view(len(buffer), -1).double() for buffer in self._buffers], 1)
         return [row.clone() for row in rows]
 
