@@ -30,13 +30,16 @@ class Reference:
         run = Run(study.variants[0].scenario, 0, Inputs(study.files), timing_only=False)
         self.split, self.initial = run.split, run.net.initial.parameters
 
-    def descend(self, start, device, steps, lr, mu=0.0):
+    def loss(self, w, device):
         rows = slice(None) if device is None else self.split.rows(device)
         x, y = torch.tensor(self.split.dataset.train.x[rows]), torch.tensor(self.split.dataset.train.y[rows])
+        return functional.cross_entropy(x @ w[:640].view(10, 64).T + w[640:], y)
+
+    def descend(self, start, device, steps, lr, mu=0.0):
         w = start
         for _ in range(steps):
             w = w.detach().requires_grad_()
-            loss = functional.cross_entropy(x @ w[:640].view(10, 64).T + w[640:], y)
+            loss = self.loss(w, device)
             w = w - lr * torch.autograd.grad(loss + mu / 2 * (w - start).square().sum(), w)[0]
         return w.detach()
 

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from netfl.algorithms.averaging import Averaging
 from netfl.algorithms.base import SYNC
 from netfl.algorithms.views import Server, Update
+from netfl.algorithms.weights import ByValidation
 from netfl.engine.learner import Cost, Work
 from netfl.engine.orders import Order
+from netfl.errors import InputError
 from netfl.training.batches import Delta
 from netfl.training.client import Client
 from netfl.training.net import Net, State
@@ -21,6 +25,12 @@ class FedBn(Averaging):
     protocols, keeps = SYNC, "device: its batch-norm layers"
 
     kind: Literal["fedbn"] = "fedbn"
+
+    @model_validator(mode="after")
+    def _nothing_to_validate(self) -> Self:
+        if isinstance(self.weights, ByValidation):
+            raise InputError("cannot be validation: an update of fedbn lacks its batch-norm layers", "weights")
+        return self
 
     def cost(self, setup: Setup, stage: int) -> Cost:
         sent = 1 - sum(int(mask.sum()) for mask in setup.net.norm_masks) / sum(map(len, setup.net.norm_masks))

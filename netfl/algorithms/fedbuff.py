@@ -31,4 +31,4 @@ class FedBuff(Averaging):
 
     def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
         shares = super().weigh(updates, server)
-        return [share * self.buffer * self.staleness(u.staleness) for share, u in zip(shares, updates, strict=True)]
+        return [share * len(updates) * self.staleness(u.staleness) for share, u in zip(shares, updates, strict=True)]

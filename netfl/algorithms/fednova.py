@@ -24,6 +24,10 @@ class FedNova(Averaging):
             raise InputError(
                 "must be sgd: fednova cannot know the weight that adam gives a gradient", "training.optimizer"
             )
+        if training.scale_short_batches:
+            raise InputError(
+                "does not apply to fednova, which counts every step as whole", "training.scale_short_batches"
+            )
         if training.lr * self.mu >= 1:
             raise InputError("times training.lr must be below 1 for fednova", "algorithm.mu")
         return training

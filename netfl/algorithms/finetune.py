@@ -1,14 +1,15 @@
 """The two baselines of personalisation: FedAvg followed by fine-tuning, and training alone."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from netfl.algorithms.averaging import Averaging, ServerStep
 from netfl.algorithms.base import ROUNDS, Algorithm
 from netfl.engine.learner import Cost
 from netfl.engine.orders import Order
+from netfl.errors import InputError
 from netfl.training.batches import Delta
 from netfl.training.client import Client
 from netfl.training.local import Batch, Local
@@ -28,6 +29,15 @@ class FineTune(Averaging):
     """Its step size. Default: `training.lr`."""
     layers: Literal["all", "last"] = "all"
     """`last` tunes only the last dense layer."""
+
+    @model_validator(mode="after")
+    def _tunes(self) -> Self:
+        self.refuse(*sorted(self.unused), because="when epochs = 0")
+        return self
+
+    @property
+    def unused(self) -> set[str]:
+        return set() if self.epochs else {"lr", "layers"}
 
     @property
     def needs_features(self) -> bool:
@@ -59,6 +69,12 @@ class LocalOnly(Algorithm):
 
     kind: Literal["local"] = "local"
 
+    @model_validator(mode="after")
+    def _alone(self) -> Self:
+        if self.mu:
+            raise InputError("does not apply to local, whose devices receive no model to stay near", "mu")
+        return self
+
     def cost(self, setup: Setup, stage: int) -> Cost:
         return Cost(down=0, up=0)
 
@@ -67,5 +83,11 @@ class LocalOnly(Algorithm):
 
     def train(self, client: Client) -> Order[Delta]:
         own = self.personal(client)
-        client.private = client.trained(client.descend(own), own)
-        return Order(lambda x: Delta(torch.zeros_like(x.parameters), x.buffers), client.initial)
+        update = client.descend(own)
+        client.private = client.trained(update, own)
+        return Order(_report_only, client.initial, update)
+
+
+def _report_only(model: State, update: Delta) -> Delta:
+    """A selection may still ask for the training loss."""
+    return Delta(torch.zeros_like(model.parameters), model.buffers, report=update.report)

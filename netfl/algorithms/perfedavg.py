@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 from torch import Tensor
+from torch.nn.modules.dropout import _DropoutNd
 
 from netfl.algorithms.averaging import Averaging
 from netfl.algorithms.base import ROUNDS, Mu, refuse_optimizer
@@ -48,6 +49,11 @@ class PerFedAvg(Averaging):
             if getattr(training, key):
                 raise InputError("does not apply to perfedavg, which takes plain gradient steps", f"training.{key}")
         return training
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        if self.hessian_free and any(isinstance(m, _DropoutNd) and m.p for m in setup.net.module.modules()):
+            raise InputError("needs a model without dropout, whose noise it would divide by delta", "hessian_free")
 
     @property
     def draws(self) -> int:

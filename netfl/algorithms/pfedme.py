@@ -40,6 +40,11 @@ class PFedMe(Averaging):
             raise InputError("times each step size must be below 2, or the models fly apart", "algorithm.pull")
         return training
 
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        if self.uploaders and self.uploaders > (devices := len(setup.split.samples)):
+            raise InputError(f"is {self.uploaders}, but the fleet has only {devices}", "uploaders")
+
     def cost(self, setup: Setup, stage: int) -> Cost:
         return Cost(step=self.inner_steps)
 

@@ -17,6 +17,7 @@ from netfl.errors import InputError
 from netfl.training.batches import Delta
 from netfl.training.client import Client, attached
 from netfl.training.net import State
+from netfl.training.settings import Training
 from netfl.training.setup import Setup
 
 
@@ -40,6 +41,17 @@ class Scaffold(Averaging):
             )
         return self
 
+    def local_training(self, training: Training) -> Training:
+        if self.option == 1 and training.scale_short_batches:
+            problem = "does not apply to scaffold's option 1, whose controls are whole gradients"
+            raise InputError(problem, "training.scale_short_batches")
+        return training
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        if isinstance(self.weights, BySamples) and len(setup.stages.starts) > 1:
+            raise InputError("must be equal with a stream of classes, under which the sizes change", "weights")
+
     def cost(self, setup: Setup, stage: int) -> Cost:
         return Cost(down=2, up=2, passes=self.option == 1)
 
@@ -49,7 +61,8 @@ class Scaffold(Averaging):
     def train(self, client: Client) -> Order[Delta]:
         own = client.paired or zeros(client)
         correction: Order[Tensor] = Order(lambda x, c: x.extra[0] - c, client.received, own)
-        update = client.descend(offset=correction, after=True)
+        # A correction goes where its scale fits: option 1's is a gradient, option 2's a step of the optimiser.
+        update = client.descend(offset=correction, after=self.option == 2)
         if self.option == 1:
             client.paired = client.gradient()
         else:

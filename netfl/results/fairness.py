@@ -1,19 +1,21 @@
 """Who the model serves, and whose data shaped it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from netfl.data.split import Resampled, Split
 from netfl.devices.compute import nominal_seconds
+from netfl.engine.learner import Cost
 from netfl.protocols.world import World
 from netfl.scenario.distributions import Floats
 
 
 def fairness(world: World, accuracy: Floats, weight: Floats) -> dict[str, float]:
     """Over the devices that have something to be tested on. The first quartile is the slowest."""
-    fleet, work, held = world.fleet, world.workload, world.eligible
+    fleet, work, held = world.fleet, replace(world.workload, cost=Cost()), world.eligible
     ranked = np.sort(accuracy[~np.isnan(accuracy)])
     tenth = max(len(ranked) // 10, 1)
     summary = {
@@ -21,7 +23,8 @@ def fairness(world: World, accuracy: Floats, weight: Floats) -> dict[str, float]
         "accuracy_worst_tenth": float(ranked[:tenth].mean()) if len(ranked) else math.nan,
         "accuracy_best_tenth": float(ranked[-tenth:].mean()) if len(ranked) else math.nan,
     }
-    # By the time of an average task, so that speed is not confused with size. Equal devices share a quartile.
+    # By the time of an average plain task, so that a quartile depends neither on size nor on the algorithm's price.
+    # Equal devices share one.
     pace = -nominal_seconds(fleet, work, work.steps[held].mean(), work.batch[held].mean())[held]
     quartile = np.searchsorted(np.quantile(pace, [0.25, 0.5, 0.75], method="inverted_cdf"), pace)
     for parts, names in (
