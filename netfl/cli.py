@@ -1,6 +1,7 @@
 """The `netfl` command. Slow imports wait inside the commands, so that `--help` is instant."""
 
 import gc
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from netfl.errors import InputError, blame
+from netfl.errors import InputError, RunsFailed, blame
 
 if TYPE_CHECKING:
-    from netfl.scenario.reading import Study
+    from netfl.study.work import Work
 
 app = typer.Typer(
     help="Simulate federated learning on modelled devices and links, and really train the models.",
@@ -34,22 +35,25 @@ OutFolder = Annotated[
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (InputError, OSError) as error:
+    except (InputError, OSError, RunsFailed) as error:
         typer.echo("error: " + " ".join(str(error).splitlines()), err=True)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
-def _read(scenario: Path, assignments: list[str] | None) -> "Study":
+def _read(scenario: Path, assignments: list[str] | None, timing_only: bool = False) -> "Work":
     gc.disable()
+    from netfl.inputs import Inputs
     from netfl.scenario.overrides import read_assignment
     from netfl.scenario.reading import read_study
+    from netfl.study.work import Work
 
     gc.freeze()  # the collector would search torch's objects during the imports, the run and the exit: 0.7 s in all
     gc.set_threshold(20_000)  # open tasks are many, long-lived and free of cycles
     gc.enable()
     with blame(scenario):
         overrides = dict(map(read_assignment, assignments or ()))
-    return read_study(scenario, overrides)
+    study = read_study(scenario, overrides)
+    return Work(study, Inputs(study.files), timing_only)
 
 
 @app.command()
@@ -57,40 +61,93 @@ def simulate(
     scenario: ScenarioFile,
     assignments: Assignments = None,
     out: OutFolder = None,
+    jobs: Annotated[int | None, typer.Option(metavar="N", help="Runs at a time. Default: one for each core.")] = None,
+    cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the study in --out, or the latest.")] = False,
     timing_only: Annotated[bool, typer.Option("--timing-only", help="Run the clock without training.")] = False,
 ) -> None:
     """Run a scenario and write its results."""
     with _plain_errors():
-        study = _read(scenario, assignments)
-        from rich.console import Console
-
-        from netfl.inputs import Inputs
+        work = _read(scenario, assignments, timing_only)
         from netfl.results.progress import showing_progress
-        from netfl.results.table import comparison
-        from netfl.study import run_study
+        from netfl.study.conduct import Conductor, Options
 
-        with showing_progress(len(study.variants) * len(study.seeds)) as progress:
-            folder, summaries = run_study(study, Inputs(study.files), out, timing_only, progress)
-        console = Console()
-        if not console.is_terminal:
-            console.width = 200
-        console.print(comparison(summaries))
-        typer.echo(f"Results are in {folder}")
+        conductor = Conductor(work, Options(out, jobs, cluster, resume))
+        try:
+            with showing_progress() as progress:
+                conductor.run(progress)
+        except KeyboardInterrupt:
+            typer.echo("Interrupted. The same command with --resume goes on.", err=True)
+            raise typer.Exit(130) from None
+        finally:
+            if conductor.reported:
+                _print_results(*conductor.reported)
+
+
+def _print_results(folder: Path, baseline: str | None) -> None:
+    from rich.console import Console
+
+    from netfl.results.files import read_csv
+    from netfl.results.table import comparison
+
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200
+    console.print(comparison(read_csv(folder / "summary.csv"), baseline))
+    typer.echo(f"Results are in {folder}")
+
+
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders of results.", show_default=False)],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Default: the folder itself; for several, results/report/<timestamp>."),
+    ] = None,
+    baseline: Annotated[str | None, typer.Option(metavar="NAME", help="The variant to compare with.")] = None,
+) -> None:
+    """Build the report of a study again, or compare several studies."""
+    from netfl.results.folder import claimed_for_report
+    from netfl.results.report import build
+
+    with _plain_errors(), claimed_for_report(folders, out) as folder:
+        build(folders, folder, baseline)
+    typer.echo(f"The report is {folder / 'report.html'}")
+
+
+@app.command()
+def partition(scenario: ScenarioFile, assignments: Assignments = None, out: OutFolder = None) -> None:
+    """Print and plot how a scenario deals its data to the devices, for the first seed."""
+    with _plain_errors():
+        work = _read(scenario, assignments)
+        from netfl.results.folder import claimed, folder_name
+        from netfl.results.partition_chart import describe
+        from netfl.study.conduct import check_study, partitions
+
+        check_study(work)
+        splits = partitions(work)
+        taken: set[str] = set()
+        with claimed(out, f"{work.study.name}-partition") as folder:
+            for label, split in splits.items():
+                (own := folder / folder_name(label, taken) if len(splits) > 1 else folder).mkdir(exist_ok=True)
+                typer.echo(describe(split, own, label if len(splits) > 1 else work.study.name))
+    typer.echo(f"Results are in {folder}")
 
 
 @app.command()
 def check(scenario: ScenarioFile, assignments: Assignments = None) -> None:
     """Check a scenario and its data, and list its runs."""
     with _plain_errors():
-        study = _read(scenario, assignments)
-        from netfl.inputs import Inputs
-        from netfl.study import check_study
+        work = _read(scenario, assignments)
+        from netfl.study.conduct import check_study, count_runs
 
-        check_study(study, Inputs(study.files))
+        check_study(work)
+    study, (tuning, final) = work.study, count_runs(work.study)
     for variant in study.variants:
         s = variant.scenario
         typer.echo(f"{variant.label}: {s.algorithm.kind} under {s.protocol.kind} on {s.size:,} devices")
-    typer.echo(f"{scenario} is valid. Runs: {len(study.variants) * len(study.seeds)} (seeds: {len(study.seeds)}).")
+    before = f", after {tuning} for tuning" if study.tune else ""
+    typer.echo(f"{scenario} is valid. Runs: {final} (seeds: {len(study.seeds)}){before}.")
 
 
 @app.command()
@@ -105,16 +162,15 @@ def channel(
 ) -> None:
     """Print and plot a code's bit losses and error against the erasure rate."""
     from netfl.results import channel_chart
-    from netfl.results.files import claim_folder
+    from netfl.results.folder import claimed
     from netfl.scenario.overrides import read_assignment
 
     with _plain_errors():
         settings = channel_chart.read_settings(dict(map(read_assignment, assignments or ())))
-        folder = claim_folder(out, "channel")
-        table, title = channel_chart.measure(settings), channel_chart.title(settings)
-        table.to_csv(folder / "channel.csv", index=False)
-        channel_chart.plot(table, title, folder)
-        (folder / "runs").rmdir()
+        with claimed(out, "channel") as folder:
+            table, title = channel_chart.measure(settings), channel_chart.title(settings)
+            table.to_csv(folder / "channel.csv", index=False)
+            channel_chart.plot(table, title, folder)
     typer.echo(f"{title}\n{table.to_string(index=False, float_format='{:.3g}'.format)}\nResults are in {folder}")
 
 
@@ -122,7 +178,25 @@ def channel(
 def list_kinds(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the manual's page of all keys.")] = False,
 ) -> None:
-    """List the algorithms, protocols, models, data sets and partitions."""
+    """List the algorithms, protocols, models, data sets, partitions and examples."""
     from netfl.scenario import reference
 
     typer.echo(reference.page() if markdown else reference.catalogue())
+
+
+@app.command()
+def init(example: Annotated[str, typer.Argument(help="A shipped scenario; see `netfl list`.")] = "stragglers") -> None:
+    """Copy an example scenario, and the files that it needs, into this folder."""
+    from netfl.scenario.examples import copy_example
+
+    with _plain_errors():
+        copies = copy_example(example, Path())
+    typer.echo(f"Wrote {', '.join(map(str, copies))}. Run it with: netfl simulate {copies[0]}")
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of scenario files, for an editor's completion."""
+    from netfl.scenario.json_schema import json_schema
+
+    typer.echo(json.dumps(json_schema(), indent=1))

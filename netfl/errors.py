@@ -1,8 +1,9 @@
-"""The one error that bad input raises."""
+"""The one error that bad input raises, and the one that failed runs raise."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from textwrap import shorten
 
 
@@ -15,6 +16,17 @@ class InputError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.key}: {self.problem}" if self.key else self.problem
+
+
+class RunsFailed(RuntimeError):
+    """Some runs of a study failed. The others have finished, and `load_results(error.folder)` has them."""
+
+    def __init__(self, message: str, folder: Path) -> None:
+        super().__init__(message, folder)
+        self.message, self.folder = message, folder
+
+    def __str__(self) -> str:
+        return self.message
 
 
 @contextmanager

@@ -23,15 +23,19 @@ def scenario(**tables):
 
 
 @pytest.fixture
-def simulate(tmp_path, monkeypatch):
-    """Runs `scenario(**tables)` through the API, without the plot, which takes longer than most runs."""
-    monkeypatch.setattr("netfl.results.plots.plot_accuracy", lambda *_: None)
+def no_report(monkeypatch):
+    """The report takes longer than most runs."""
+    monkeypatch.setattr("netfl.study.conduct.build_report", lambda *_: None)
+
+
+@pytest.fixture
+def simulate(tmp_path, no_report):
+    """Runs `scenario(**tables)` through the API, in this process."""
     folders = (tmp_path / f"out-{i}" for i in itertools.count())
 
     def run(timing_only=False, module=None, arrays=None, graph=None, **tables):
-        return netfl.simulate(
-            scenario(**tables), out=next(folders), timing_only=timing_only, model=module, data=arrays, network=graph
-        )
+        given = {"model": module, "data": arrays, "network": graph}
+        return netfl.simulate(scenario(**tables), out=next(folders), timing_only=timing_only, jobs=1, **given)
 
     return run
 
@@ -45,3 +49,11 @@ def weights(results, run=0):
     from safetensors.torch import load_file
 
     return load_file(results.folder / results.summary.folder[run] / "model.safetensors")
+
+
+def run_files(folder):
+    """The content of a study's summaries and of its runs' files, by path."""
+    paths = [
+        path for path in folder.rglob("*") if path.name == "summary.csv" or "runs" in path.relative_to(folder).parts
+    ]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}

@@ -1,7 +1,9 @@
+import json
 import re
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +12,7 @@ from typer.testing import CliRunner
 
 import netfl
 from netfl.cli import app
+from netfl.run import Run
 
 ROOT = Path(__file__).parent.parent
 DEMO = ROOT / "scenarios/stragglers.toml"
@@ -24,15 +27,15 @@ def test_the_demo_prints_its_table_and_writes_its_files(tmp_path):
     assert done.exit_code == 0
     assert all(words in done.stdout for words in ("Time to", "Final accuracy", "Work wasted", "fedbuff"))
     assert "[10/10]" in done.stderr
-    assert {path.name for path in tmp_path.iterdir()} == {
-        *("summary.csv", "runs", "accuracy_vs_time.png", "accuracy_vs_time.pdf")
+    assert {path.name for path in tmp_path.iterdir()} >= {
+        *("summary.csv", "study.json", "runs", "report.html", "accuracy_vs_time.png", "accuracy_vs_time.pdf")
     }
-    assert {path.name for path in (tmp_path / "runs/fedbuff/seed-1").iterdir()} == {
+    assert {path.name for path in (tmp_path / "runs/fedbuff/seed-1").iterdir()} >= {
         *("metrics.csv", "tasks.parquet", "clients.csv", "model.safetensors", "run.json")
     }
 
 
-def test_timing_only_claims_no_accuracy(tmp_path):
+def test_timing_only_claims_no_accuracy(tmp_path, no_report):
     done = run("simulate", DEMO, "--timing-only", "--set", "repeats=1", "--out", tmp_path)
     assert "Time to" not in done.stdout
     assert netfl.load_results(tmp_path).summary.accuracy.isna().all()
@@ -40,11 +43,86 @@ def test_timing_only_claims_no_accuracy(tmp_path):
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("scenarios/*.toml")), ids=lambda file: file.name)
-def test_shipped_scenarios_are_valid(file):
-    assert "is valid" in run("check", file).stdout
+def test_shipped_scenarios_are_valid_where_init_copies_them(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert f"netfl simulate {file.name}" in run("init", file.stem).stdout
+    assert "is valid" in run("check", file.name).stdout
 
 
-def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
+def test_init_overwrites_nothing(tmp_path, monkeypatch):
+    (shipped := tmp_path / "shipped").mkdir()
+    for name, text in {"a.toml": 'model.python = "b.py:build"', "b.py": "b", "c.py": "c"}.items():
+        (shipped / name).write_text(text)
+    monkeypatch.setattr("netfl.scenario.examples.SHIPPED", shipped)
+    monkeypatch.chdir(tmp_path)
+    Path("b.py").write_text("mine")
+    assert "b.py exists already" in run("init", "a").stderr
+    assert (Path("b.py").read_text(), Path("a.toml").exists()) == ("mine", False)
+    Path("b.py").unlink()
+    assert run("init", "a").exit_code == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"shipped", "a.toml", "b.py"}
+    assert run("init", "../a").exit_code == 2
+
+
+def test_the_schema_takes_every_shipped_scenario_and_no_slip():
+    jsonschema = pytest.importorskip("jsonschema")
+    jsonschema.Draft7Validator.check_schema(schema := json.loads(run("schema").stdout))
+    validator = jsonschema.Draft7Validator(schema)
+    for file in ROOT.glob("scenarios/**/*.toml"):
+        validator.validate(tomllib.loads(file.read_text("utf-8")))
+    for slip in [
+        "training.rl = 1",
+        "repeats = 0",
+        "devices.d.uplink = 10",
+        'devices.d.latency = "30"',
+        'devices.d.latency = { dist = "uniform", median = "1 s" }',
+        'protocol = { kind = "async", clients_per_round = 3 }',
+        'variants.a.algorithm.kind = "fedavgg"',
+        'sweep."training.lr" = 1',
+    ]:
+        assert not validator.is_valid(tomllib.loads(slip)), slip
+
+
+SHORT = ("--set", "stop.time=10 s", "--set", "repeats=1", "--jobs", "1")
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "said"), [(MemoryError, 1, "MemoryError"), (KeyboardInterrupt, 130, "--resume")]
+)
+def test_a_study_that_ends_badly_prints_what_it_has(tmp_path, no_report, monkeypatch, error, status, said):
+    def execute(self, *arguments, usual=Run.execute):
+        if self.scenario.algorithm.kind == "fedasync":
+            raise error
+        return usual(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "execute", execute)
+        done = run("simulate", DEMO, *SHORT, "--out", tmp_path)
+    assert done.exit_code == status
+    assert said in done.stderr.splitlines()[-1]
+    assert "drop-stragglers" in done.stdout
+    assert "--resume" in run("simulate", DEMO, *SHORT, "--out", tmp_path).stderr
+    again = run("simulate", DEMO, *SHORT, "--out", tmp_path, "--resume")
+    assert again.exit_code == 0
+    assert "fedasync" in again.stderr
+    assert "wait-for-all" not in again.stderr
+
+
+def test_report_compares_studies_and_spares_their_own_reports(tmp_path, simulate):
+    first, second = (simulate(variants={name: {}}).folder for name in ("one", "two"))
+    assert run("report", first, second, "--out", tmp_path / "both").exit_code == 0
+    assert len(pd.read_csv(tmp_path / "both/comparison.csv")) >= 2
+    assert "holds a study" in run("report", first, second, "--out", first).stderr
+    assert "no summary.csv" in run("report", tmp_path / "nothing").stderr
+
+
+def test_partition_draws_each_distinct_split(tmp_path):
+    sweep = 'sweep={"data.partition.alpha" = [0.1, 10]}'
+    assert run("partition", DEMO, "--set", sweep, "--out", tmp_path).exit_code == 0
+    assert len(list(tmp_path.glob("*/*.png"))) == 2
+
+
+def test_the_python_example_runs(tmp_path, no_report, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "scenarios/heterogeneity.py"))["main"](repeats=1, time="5 s")
     assert "fedbuff" in capsys.readouterr().out
@@ -94,8 +172,10 @@ def test_the_page_of_keys_is_current():
     assert (ROOT / "docs/keys.md").read_text("utf-8") == run("list", "--markdown").stdout, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/python.md"], ids=lambda page: page.name)
-def test_python_in_the_manual_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/studies.md"], ids=lambda page: page.name
+)
+def test_python_in_the_manual_runs(page, tmp_path, no_report, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "scenarios").symlink_to(ROOT / "scenarios")
     names = {}
@@ -109,5 +189,5 @@ def test_the_channel_command_prints_and_plots(tmp_path):
     assert "a bound, not realisable" in done.stdout
     table = pd.read_csv(tmp_path / "channel.csv").set_index("erasure")
     assert table.bit_1[0.9] == pytest.approx(0.9**32, abs=0.003)  # the best channel is lost only if every symbol is
-    assert {path.name for path in tmp_path.iterdir()} == {"channel.csv", "channel.png", "channel.pdf"}
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"channel.csv", "channel.png", "channel.pdf"}
     assert run("channel", "--set", "length=48").exit_code == 2

@@ -1,3 +1,4 @@
+import csv
 import json
 from pathlib import Path
 
@@ -8,7 +9,6 @@ from pandas.testing import assert_frame_equal
 from torch import nn
 
 import netfl
-from netfl.run import Run
 
 
 def test_sweep_points_have_folders_and_columns(simulate):
@@ -29,6 +29,17 @@ def test_names_stay_text_in_paths_and_plots(tmp_path):
     assert len({path.name.casefold() for path in (tmp_path / "out/runs").iterdir()}) == 5
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
     assert (results.folder / "accuracy_vs_time.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_names_and_swept_values_are_no_formulas_in_a_spreadsheet(simulate):
+    nodes = ["=1+1", "'=2", "@x", "-1"]
+    links = [{"between": ["hub", node], "bandwidth": "1 Gbit/s", "latency": "1 ms"} for node in nodes]
+    results = simulate(network={"links": links, "server": "hub"}, sweep={"devices.d.at": nodes})
+    assert results.summary["devices.d.at"].tolist() == nodes
+    assert results.clients["at"].tolist() == nodes
+    for file in results.folder.rglob("*.csv"):
+        cells = {cell for row in csv.reader(file.read_text().splitlines()) for cell in row}
+        assert not [cell for cell in cells - {"-1"} if cell.startswith(("=", "@", "+", "-"))]
 
 
 def test_run_json_reproduces_the_run(simulate, tmp_path):
@@ -64,23 +75,9 @@ def test_a_folder_that_holds_anything_is_refused(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
-def test_default_folders_never_collide(tmp_path, monkeypatch):
+def test_default_folders_never_collide(tmp_path, no_report, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len({netfl.simulate(scenario(), timing_only=True).folder for _ in range(3)}) == 3
-
-
-def test_an_interrupted_study_keeps_its_finished_runs(simulate, tmp_path, monkeypatch):
-    execute = Run.execute
-
-    def interrupt(run, progress):
-        if run.seed == 2:
-            raise KeyboardInterrupt
-        return execute(run, progress)
-
-    monkeypatch.setattr(Run, "execute", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        simulate(repeats=3)
-    assert netfl.load_results(tmp_path / "out-0").summary.seed.tolist() == [0, 1]
 
 
 def test_a_later_format_and_a_foreign_folder_are_refused(timeline, tmp_path):

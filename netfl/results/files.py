@@ -1,16 +1,14 @@
-"""A study's folder: writing it, and reading it back. Nothing in it is a pickle."""
+"""The files of a study's results: encoding them, and reading them back. None is a pickle."""
 
+import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cache
-from hashlib import sha256
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +21,9 @@ if TYPE_CHECKING:
     from netfl.results.record import Record
 
 FORMAT = 1
-LONGEST_FOLDER = 100
+FAILED = "failed"  # as a stop_reason
+OPTIONAL_TABLES = ("messages", "labels", "neighbours")
+_FORMULA = re.compile(r"(?![-+][\d.]+$)'*[-+=@\t\r]")  # an escaped one matches too, so that escaping can be undone
 _TEXT = dict.fromkeys(("variant", "group", "at", "edge", "folder", "note"), str)  # a variant may be called "NA" or "1"
 
 
@@ -37,36 +37,39 @@ class Results:
     tasks: pd.DataFrame
     clients: pd.DataFrame
     messages: pd.DataFrame
+    labels: pd.DataFrame
+    neighbours: pd.DataFrame
 
     def __repr__(self) -> str:
         return f"<Results of {len(self.summary)} runs in {self.folder}>"
 
 
 def load_results(folder: str | os.PathLike[str]) -> Results:
-    """The tables of a folder that `simulate` wrote."""
+    """The tables of a folder that `simulate` wrote. A run that failed is in `summary` alone."""
     folder = Path(folder)
     with blame(folder):
         try:
-            summary = _read_csv(folder / "summary.csv")
-            runs = [folder / run for run in summary["folder"]]
+            summary = read_csv(folder / "summary.csv")
+            finished = summary[summary.stop_reason != FAILED]
+            runs = [folder / run for run in finished["folder"]]
             for run in runs:
-                if (found := json.loads((run / "run.json").read_text("utf-8"))["format"]) > FORMAT:
-                    raise InputError(f"has format {found}, from a later netfl; this one reads up to {FORMAT}")
-            tables = (
-                [_read_csv(run / "metrics.csv") for run in runs],
+                read_about(run)
+            tables: list[Sequence[pd.DataFrame | None]] = [
+                [read_csv(run / "metrics.csv") for run in runs],
                 [pd.read_parquet(run / "tasks.parquet") for run in runs],
-                [_read_csv(run / "clients.csv") for run in runs],
-                [
-                    pd.read_parquet(path) if (path := run / "messages.parquet").exists() else pd.DataFrame()
-                    for run in runs
-                ],
-            )
+                [read_csv(run / "clients.csv") for run in runs],
+                *([_if_written(run / f"{name}.parquet") for run in runs] for name in OPTIONAL_TABLES),
+            ]
         except InputError:
             raise
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, AttributeError) as error:
             raise InputError(f"is not a whole folder of netfl results: {error}") from None
-    keys = summary[[*run_keys(summary), "seed"]]
+    keys = finished[[*run_keys(summary), "seed"]]
     return Results(folder, summary, *(_joined(keys, parts) for parts in tables))
+
+
+def _if_written(path: Path) -> pd.DataFrame | None:
+    return pd.read_parquet(path) if path.exists() else None
 
 
 def run_keys(summary: pd.DataFrame) -> list[str]:
@@ -74,75 +77,86 @@ def run_keys(summary: pd.DataFrame) -> list[str]:
     return list(summary.columns[: list(summary.columns).index("seed")])
 
 
-def _joined(keys: pd.DataFrame, parts: list[pd.DataFrame]) -> pd.DataFrame:
-    repeated = keys.loc[keys.index.repeat([len(part) for part in parts])].reset_index(drop=True)
-    return pd.concat([repeated, pd.concat(parts, ignore_index=True)], axis=1)
+def _joined(keys: pd.DataFrame, parts: Sequence[pd.DataFrame | None]) -> pd.DataFrame:
+    repeated = keys.loc[keys.index.repeat([0 if part is None else len(part) for part in parts])].reset_index(drop=True)
+    written = [part for part in parts if part is not None]
+    return pd.concat([repeated, pd.concat(written, ignore_index=True)], axis=1) if written else repeated
 
 
-def _read_csv(path: Path) -> pd.DataFrame:
-    return pd.read_csv(path, dtype=_TEXT, keep_default_na=False, na_values=[""])
+def read_csv(path: Path) -> pd.DataFrame:
+    """A table of results, with its text as it was before `encode_csv`."""
+    table = pd.read_csv(path, dtype=_TEXT, keep_default_na=False, na_values=[""])
+    return _with_text(table, lambda text: text.removeprefix("'") if _FORMULA.match(text) else text)
 
 
-def claim_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
-    """`out` if it is new or empty; by default a new `results/<name>/<timestamp>`."""
-    stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
-    for attempt in count(1):
-        folder = Path(out) if out is not None else Path("results", name, stamp + f"_{attempt}" * (attempt > 1))
-        try:
-            if not (folder.exists() and any(folder.iterdir())):
-                (folder / "runs").mkdir(parents=True)  # fails if another command got here first
-                return folder
-        except FileExistsError:
-            pass
-        except OSError as error:
-            raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-        if out is not None:
-            break
-    raise InputError(f"{folder} is not empty; give --out a new folder")
+def read_about(run: Path) -> dict[str, Any]:
+    """A finished run's `run.json`."""
+    about = json.loads((run / "run.json").read_text("utf-8"))
+    if about["format"] > FORMAT:
+        raise InputError(f"has format {about['format']}, from a later netfl; this one reads up to {FORMAT}")
+    return about
 
 
-def folder_names(labels: list[str]) -> list[str]:
-    """A plain folder name for each label. One that is altered, or equals another but for case, gains a hash."""
-    names, taken = [], set()
-    for label in labels:
-        spelt = label.replace(", ", ",").replace(" ", "_")
-        name = re.sub(r"[^\w.,=+-]|\.$", "_", spelt).encode()[:LONGEST_FOLDER].decode(errors="ignore")
-        if name != spelt or name.casefold() in taken:
-            name += "-" + sha256(label.encode()).hexdigest()[:8]
-        taken.add(name.casefold())
-        names.append(name)
-    return names
+def encode_run(record: "Record") -> dict[str, bytes]:
+    """A run's files by name, but for `run.json`. They are bytes, since a worker may have no access to the folder."""
+    clients = io.BytesIO()
+    # pandas needs ten seconds for a million rows.
+    pyarrow.csv.write_csv(pyarrow.Table.from_pandas(_as_text(record.clients), preserve_index=False), clients)
+    files = {"metrics.csv": encode_csv(record.metrics), "clients.csv": clients.getvalue()}
+    tables = {name: table for name, table in record.tables.items() if not table.empty} | {"tasks": record.tasks}
+    files |= {f"{name}.parquet": table.to_parquet(index=False) for name, table in tables.items()}
+    if record.weights is not None:
+        from safetensors.torch import save
+
+        files["model.safetensors"] = save(record.weights)
+    return files
+
+
+def encode_csv(table: pd.DataFrame) -> bytes:
+    return _as_text(table).to_csv(index=False, lineterminator="\n").encode()
+
+
+def encode_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _as_text(table: pd.DataFrame) -> pd.DataFrame:
+    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    return _with_text(table, lambda text: "'" + text if _FORMULA.match(text) else text)
+
+
+def _with_text(table: pd.DataFrame, change: Callable[[str], str]) -> pd.DataFrame:
+    changed = {}
+    for name in (name for name, dtype in table.dtypes.items() if dtype.kind == "O"):
+        texts = [value for value in table[name].unique() if isinstance(value, str)]
+        if new := {text: change(text) for text in texts if change(text) != text}:
+            changed[str(name)] = pd.Series([new.get(value, value) for value in table[name]], table.index, object)
+    table = table.assign(**changed) if changed else table
+    return table.rename(columns=change) if any(change(name) != name for name in table.columns) else table
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Write beside a file and then rename, so that it is never seen half written."""
+    """Write beside a file and then rename, so that neither a crash nor a full disk leaves it half written."""
     partial = path.with_name(f".partial-{path.name}")
-    yield partial
-    partial.replace(path)
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes, synced: bool = True) -> None:
+    """Unless it is `synced`, a power cut may leave the file empty."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(content)
+        if synced:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 @cache
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     return {name: version(name) for name in ("netfl-sim", "torch", "numpy", "scipy", "simpy")}
-
-
-def write_run(folder: Path, record: "Record", identity: dict[str, Any]) -> None:
-    folder.mkdir(parents=True)
-    record.metrics.to_csv(folder / "metrics.csv", index=False)
-    record.tasks.to_parquet(folder / "tasks.parquet", index=False)
-    if not record.messages.empty:
-        record.messages.to_parquet(folder / "messages.parquet", index=False)
-    # pandas needs ten seconds for a million rows.
-    pyarrow.csv.write_csv(pyarrow.Table.from_pandas(record.clients, preserve_index=False), folder / "clients.csv")
-    if record.weights is not None:
-        from safetensors.torch import save
-
-        (folder / "model.safetensors").write_bytes(save(record.weights))
-    about = {"format": FORMAT, **identity, **record.details, "versions": _versions()}
-    (folder / "run.json").write_text(json.dumps(about, indent=2, ensure_ascii=False) + "\n", "utf-8")
-
-
-def write_summary(folder: Path, summary: pd.DataFrame) -> None:
-    with replacing(folder / "summary.csv") as path:
-        summary.to_csv(path, index=False)

@@ -14,20 +14,34 @@ MOST_BYTES = 256 * 2**20
 
 class Files:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._read: dict[Hashable, Any] = {}
+        self.asked: dict[str, Path] = {}  # every file and folder that was asked for: these are a study's input files
+        self.lately: set[str] = set()  # those since it was last cleared
 
     def path(self, name: str | Path) -> Path:
         if "\0" in str(name) or any(len(part.encode()) > 255 for part in Path(name).parts):
             raise InputError("is not a valid path")
-        return self._folder / os.path.expanduser(name)  # noqa: PTH111  # unlike Path's, it leaves an unknown ~name alone
+        path = self.folder / os.path.expanduser(name)  # noqa: PTH111  # unlike Path's, it leaves an unknown ~name alone
+        self.lately.add(key := Path(name).as_posix())
+        return self.asked.setdefault(key, path)
 
     def read(self, reader: Callable[..., T], name: str | Path, *options: Hashable) -> T:
         """`reader(path, *options)`, with the file's name on its errors."""
         if (key := (reader, name, options)) not in self._read:
             with blame(name):
                 self._read[key] = reader(self.path(name), *options)
+        self.lately.add(Path(name).as_posix())
         return self._read[key]
+
+
+def possible_paths(value: Any) -> Iterator[str]:
+    """The text in some settings that could name a file, as `rule.py` or as `rule.py:MyRule`."""
+    if isinstance(value, str):
+        yield from (Path(text).as_posix() for text in (value, value.rpartition(":")[0]) if text)
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from possible_paths(inner)
 
 
 @contextmanager

@@ -8,10 +8,9 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import Field
 
 from netfl.errors import InputError, blame, hint
 from netfl.scenario.fairness import comparable
@@ -19,6 +18,7 @@ from netfl.scenario.files import Files, read_text
 from netfl.scenario.overrides import Table, flatten, merge, nest
 from netfl.scenario.schema import Scenario
 from netfl.scenario.settings import Count, Settings, check_name, one_line_errors
+from netfl.scenario.tune import Seed, Tune
 
 MOST_BYTES = 16 * 2**20
 MOST_DEPTH = 32
@@ -28,7 +28,7 @@ MOST_RUNS = 100_000
 class StudyKeys(Settings):
     """These keys make a study of a scenario: every variant, at every sweep point, for every seed."""
 
-    seed: Annotated[int, Field(ge=0, lt=2**62)] = 0
+    seed: Seed = 0
     """The first seed."""
     repeats: Count = 1
     """Seeds to run, counting up from `seed`."""
@@ -36,6 +36,10 @@ class StudyKeys(Settings):
     """`[variants.NAME]`: the scenario plus these overrides, and perhaps a `sweep` of its own. Default: one, `base`."""
     sweep: dict[str, Any] = {}
     """Dotted keys, each with a list of values. Every combination is run."""
+    baseline: str | None = None
+    """The variant that the others are compared with. Default: the first."""
+    tune: Tune | None = None
+    """Picks each variant's best sweep point. See [below](#tune)."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,11 @@ class Variant:
     name: str
     point: dict[str, Any]
     scenario: Scenario
+    files: frozenset[str]  # those that reading its settings took, such as the user's code and what that imports
 
     @property
     def label(self) -> str:
-        return _label(self.name, self.point)
+        return label(self.name, self.point)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,13 @@ class Study:
     seeds: range
     variants: list[Variant]
     files: Files
+    baseline: str
+    tune: Tune | None
+    source: tuple[Table, Table]  # the document and its overrides, from which another process makes the same study
+
+    @property
+    def name(self) -> str:
+        return self.file.stem if self.file else "scenario"
 
     def place(self, variant: Variant) -> str:
         """Where an error in a variant is."""
@@ -70,16 +82,22 @@ def read_study(
 ) -> Study:
     """Later wins: defaults, file, variant, sweep, overrides."""
     file = None if isinstance(source, Mapping) else Path(source)
-    files = Files(file.parent if file else Path())
-    with blame(file), one_line_errors():
+    with blame(file):
         document = merge(defaults or {}, _plain(_read_toml(file) if file else source))
         changes = nest(_plain(overrides or {}))
+    return make_study((document, changes), Files(file.parent if file else Path()), file)
+
+
+def make_study(source: tuple[Table, Table], files: Files, file: Path | None) -> Study:
+    with blame(file), one_line_errors():
+        document, changes = map(_plain, source)
         known = [*Scenario.model_fields, *StudyKeys.model_fields]
         for key in (*document, *changes):
             if key not in known:
                 raise InputError(f"unknown key; {hint(key, known)}", key)
         own_changes = _take_variant_changes(changes, document.get("variants"))
         keys = StudyKeys.model_validate(merge(_take_study_keys(document), _take_study_keys(changes)))
+        repeats = max(keys.repeats, keys.tune.repeats if keys.tune else 0)
         variants: list[Variant] = []
         for name, table in (keys.variants or {"base": {}}).items():
             check_name(name, "variants")
@@ -88,14 +106,32 @@ def read_study(
                 sweep = _sweep(keys.sweep) | _sweep(own.pop("sweep", {}))
                 for key in sorted(own.keys() & StudyKeys.model_fields):
                     raise InputError("holds for the whole study, so that variants are paired", key)
-            if (len(variants) + math.prod(map(len, sweep.values()))) * keys.repeats > MOST_RUNS:
+            if (len(variants) + math.prod(map(len, sweep.values()))) * repeats > MOST_RUNS:
                 raise InputError(f"variants, sweeps and repeats make more than {MOST_RUNS:,} runs")
             variants += _expand(
                 name, merge(document, own), sweep, merge(changes, own_changes.get(name, {}), defaults=False), files
             )
         scenarios = comparable([variant.scenario for variant in variants], files)
         variants = [replace(variant, scenario=s) for variant, s in zip(variants, scenarios, strict=True)]
-        return Study(file, range(keys.seed, keys.seed + keys.repeats), variants, files)
+        seeds, names = range(keys.seed, keys.seed + keys.repeats), [variant.name for variant in variants]
+        if (baseline := keys.baseline or names[0]) not in names:
+            raise InputError(f"{baseline!r} is not a variant of this scenario; {hint(baseline, names)}", "baseline")
+        if keys.tune:
+            _check_tune(keys.tune, variants, seeds)
+        return Study(file, seeds, variants, files, baseline, keys.tune, source)
+
+
+def _check_tune(tune: Tune, variants: list[Variant], seeds: range) -> None:
+    if not (swept := dict.fromkeys(key for variant in variants for key in variant.point)):
+        raise InputError('has no sweep to choose from; add one, or set tune to "none"', "tune")
+    for key in tune.keys or ():
+        if key not in swept:
+            raise InputError(f"{key!r} is not swept; {hint(key, swept)}", "tune.keys")
+    if shared := set(tune.seeds(seeds[0])).intersection(seeds):
+        raise InputError(f"shares seed {min(shared)} with the study, which would favour a lucky point", "tune.seed")
+    for key in filter(tune.covers, swept):
+        if key.startswith(("evaluation.", "stop.")):
+            raise InputError(f"would tune {key}, which changes what is measured; list the keys to tune", "tune.keys")
 
 
 def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table, files: Files) -> Iterator[Variant]:
@@ -113,20 +149,26 @@ def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table,
             raise InputError(f"is overruled by another key that {name} sweeps", f"sweep.{key}")
     for combination in itertools.product(*sweep.values()):
         point = dict(zip(sweep, combination, strict=True))
-        shown = {
-            key: json.dumps(v, ensure_ascii=False) if isinstance(v, list | dict) else v for key, v in point.items()
-        }
-        with blame(_place(_label(name, shown))), one_line_errors():
+        shown = {key: _shown(value) for key, value in point.items()}
+        files.lately.clear()
+        with blame(_place(label(name, shown))), one_line_errors():
             scenario = Scenario.model_validate(settle(point), context=files).resolved(files)
-        yield Variant(name, shown, scenario)
+        yield Variant(name, shown, scenario, frozenset(files.lately))
 
 
-def _label(name: str, point: Table) -> str:
+def label(name: str, point: Table) -> str:
     return ", ".join([name, *(f"{key}={value}" for key, value in point.items())])
 
 
-def _place(label: str) -> str:
-    return "" if label == "base" else f"variant {label}"
+def _place(variant: str) -> str:
+    return "" if variant == "base" else f"variant {variant}"
+
+
+def _shown(value: Any) -> Any:
+    """A swept value as it stands in labels and tables."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=_shown)
+    return value if isinstance(value, str | int | float | None) else getattr(value, "__name__", None) or str(value)
 
 
 def _sweep(table: Any) -> dict[str, list[Any]]:
@@ -138,8 +180,8 @@ def _sweep(table: Any) -> dict[str, list[Any]]:
             raise InputError("cannot be swept; seeds are set by seed and repeats", f"sweep.{key}")
         if not isinstance(values, list) or not values:
             raise InputError("must be a list of one or more values", f"sweep.{key}")
-        if len(set(map(str, values))) < len(values):
-            raise InputError("lists a value twice", f"sweep.{key}")
+        if len({str(_shown(value)) for value in values}) < len(values):
+            raise InputError("lists a value twice, or two objects of one name", f"sweep.{key}")
     return sweep
 
 
@@ -168,7 +210,7 @@ def _read_toml(file: Path) -> Table:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """A copy in TOML's types: Python callers bring tuples, paths and NumPy values."""
+    """A copy in TOML's types: Python callers bring tuples, paths and NumPy values. Their own objects pass."""
     if depth > MOST_DEPTH:
         raise InputError(f"is nested more than {MOST_DEPTH} deep")
     if isinstance(value, Mapping):

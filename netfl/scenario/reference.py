@@ -10,15 +10,17 @@ from netfl.data.sources import Data
 from netfl.devices.presets import PRESETS
 from netfl.network.traces import Traced
 from netfl.scenario.distributions import DISTRIBUTIONS
+from netfl.scenario.examples import examples
 from netfl.scenario.reading import StudyKeys
 from netfl.scenario.schema import shapes
 from netfl.scenario.settings import Kinds, Settings
+from netfl.scenario.tune import Tune
 
 _TAGS = ("kind", "dist")
 
 
 def _all_shapes() -> dict[str, Any]:
-    return {**shapes(), "traces": Traced, "distributions": Kinds(*DISTRIBUTIONS, key="dist")}
+    return {"tune": Tune, **shapes(), "traces": Traced, "distributions": Kinds(*DISTRIBUTIONS, key="dist")}
 
 
 def _about(cls: type[Settings]) -> str:
@@ -28,6 +30,7 @@ def _about(cls: type[Settings]) -> str:
 def catalogue() -> str:
     lines = ["data.name", "  " + ", ".join(get_args(get_args(Data.model_fields["name"].annotation)[0]))]
     lines += ["", "devices.*.preset", "  " + ", ".join(PRESETS)]
+    lines += ["", "examples, for netfl init", "  " + ", ".join(examples())]
     for path, shape in _all_shapes().items():
         if isinstance(shape, Kinds):
             lines += ["", path]

@@ -12,8 +12,7 @@ import pandas as pd
 
 from netfl.errors import InputError, blame
 from netfl.results.comparison import BYTES, ENERGY, FINAL, STAY, TIME, UPDATES, Comparison
-from netfl.results.files import FORMAT
-from netfl.results.files import _read_csv as read_csv
+from netfl.results.files import FORMAT, read_csv
 from netfl.results.variants import Problem, Variant, gather, shorten
 
 

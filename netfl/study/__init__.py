@@ -1,0 +1,51 @@
+"""A study: every variant and sweep point of a scenario, for every seed."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import networkx as nx
+
+from netfl.inputs import Inputs, UserModel
+from netfl.results.files import Results, load_results
+from netfl.scenario.reading import read_study
+from netfl.study.batch import Callback
+from netfl.study.conduct import Conductor, Options
+from netfl.study.work import Work
+
+
+def simulate(
+    scenario: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    model: UserModel | None = None,
+    data: Any = None,
+    network: nx.Graph | None = None,
+    out: str | os.PathLike[str] | None = None,
+    timing_only: bool = False,
+    jobs: int | None = None,
+    cluster: str | None = None,
+    resume: bool = False,
+    callback: Callback | None = None,
+) -> Results:
+    """Run a study, write its files, and return its tables. Bad input raises `InputError` before any work.
+
+    If runs fail, the others go on, and `RunsFailed` is raised at the end.
+
+    Args:
+        scenario: a TOML file, or the same as a dict.
+        overrides: dotted keys and their values, as `--set` takes them.
+        model: replaces the scenario's model. A function that returns a module is called under each run's seed;
+            a module is copied, so that every run starts from its weights.
+        data: replaces the scenario's data set: `(x, y)`, of which a fifth is held out, or `((x, y), (test_x, test_y))`.
+        network: a networkx graph that replaces the scenario's.
+        out: a new or empty folder. Default: `results/<scenario>/<timestamp>`.
+        timing_only: run the clock without training.
+        jobs: runs at a time, each in a process of its own. Default: one for each core.
+        cluster: the address of a Dask scheduler, whose workers perform the runs.
+        resume: go on with the study in `out`, or else with the scenario's latest.
+        callback: called in this process with each evaluation: a row of `metrics`, its run's `folder`, and `tuning`.
+    """
+    study = read_study(scenario, overrides, {"model": "linear"} if model is not None else None)
+    work = Work(study, Inputs(study.files, model, data, network), timing_only)
+    return load_results(Conductor(work, Options(out, jobs, cluster, resume, callback)).run())

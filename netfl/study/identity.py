@@ -1,0 +1,159 @@
+"""What makes two runs the same run: their settings, and the content of all that they are given."""
+
+import hashlib
+import json
+import os
+import re
+import reprlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import joblib
+import torch
+from torch import nn
+
+from netfl.errors import InputError
+from netfl.inputs import Inputs
+from netfl.results.folder import LOCK, is_study
+from netfl.scenario.code import describe
+from netfl.scenario.files import possible_paths
+from netfl.scenario.overrides import Table, flatten
+from netfl.scenario.reading import Study, read_study
+from netfl.scenario.schema import Scenario
+from netfl.training.net import seeded
+
+
+def identities(study: Study, inputs: Inputs) -> list[Table]:
+    """For each variant, its `scenario` and the hashes of its `inputs`. The runs must have been built by now."""
+    asked = study.files.asked
+    # A folder's hash covers the files in it.
+    outermost = [name for name in asked if not any(parent.as_posix() in asked for parent in Path(name).parents)]
+    hashes = {name: _hash_files(asked[name], study.file) for name in outermost}
+    tables = [_settings(inputs.described(variant.scenario)) for variant in study.variants]
+    named = [
+        hashes.keys() & {*variant.files, *possible_paths(table)} if hashes else set()
+        for variant, table in zip(study.variants, tables, strict=True)
+    ]
+    shared = hashes.keys() - set().union(*named)  # read on behalf of another file, so perhaps by any run
+    given = _Given(inputs)
+    return [
+        {
+            "scenario": table,
+            "inputs": {name: hashes[name] for name in sorted(own | shared)} | given.hashes(variant.scenario, table),
+        }
+        for variant, table, own in zip(study.variants, tables, named, strict=True)
+    ]
+
+
+def differences(old: Table, new: Table) -> list[str]:
+    """Between a `run.json` and a run as the scenario now has it."""
+    found = [
+        f"{key} was {_shown(old.get(key))}, and is now {_shown(new[key])}"
+        for key in ("timing_only", "validation")
+        if old[key] != new[key]
+    ]
+    return found + _changed_settings(old["scenario"], new["scenario"]) + changed_inputs(old, new["inputs"])
+
+
+def changed_inputs(old: Table, hashes: dict[str, str]) -> list[str]:
+    known = old["inputs"]
+    return [f"the content of {name} has changed" for name in hashes if known.get(name, hashes[name]) != hashes[name]]
+
+
+def respelt(table: Table) -> Table:
+    """An earlier version's settings, with the keys added since at their defaults."""
+    with suppress(InputError):
+        return _settings(read_study(table).variants[0].scenario.as_table())
+    return table
+
+
+def _settings(table: Table) -> Table:
+    """As `run.json` would give them back. Checkpoints change no result."""
+    return json.loads(json.dumps({key: value for key, value in table.items() if key != "checkpoint"}))
+
+
+def _changed_settings(old: Table, new: Table) -> list[str]:
+    if list(old["devices"]) != list(new["devices"]):  # their order numbers the devices
+        return [f"the device groups were {', '.join(old['devices'])}, and are now {', '.join(new['devices'])}"]
+    before, after = dict(flatten(old)), dict(flatten(new))
+    return [
+        f"{key} was {_shown(before.get(key))}, and is now {_shown(after.get(key))}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else value if isinstance(value, str) else reprlib.repr(value)
+
+
+def contents(path: Path, scenario: Path | None) -> Iterator[Path]:
+    """A file, or the files under a folder. The scenario and its results may lie among the data, and are not data."""
+    if path.is_file():
+        yield path
+    seen = set()
+    for name, folders, files in os.walk(path, followlinks=True):
+        folder = Path(name)
+        if (real := folder.resolve()) in seen or LOCK in files or is_study(folder):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(inner for inner in folders if not inner.startswith((".", "__pycache__")))
+        for file in (folder / inner for inner in sorted(files) if not inner.startswith(".")):
+            if file.is_file() and not (scenario and file.name == scenario.name and file.samefile(scenario)):
+                yield file
+
+
+def _hash_files(path: Path, scenario: Path | None) -> str:
+    whole = hashlib.sha256()
+    for file in contents(path, scenario):
+        with file.open("rb") as stream:
+            whole.update(
+                os.fsencode(file.relative_to(path).as_posix()) + hashlib.file_digest(stream, "sha256").digest()
+            )
+    return whole.hexdigest()
+
+
+class _Given:
+    """Hashes of what Python handed over, each made once."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self._data: dict[str, str] = {}
+        self._fixed = {}
+        if inputs.model is not None:
+            self._fixed["model="] = _hash_model(inputs.model)
+        if (graph := inputs.graph) is not None:
+            self._fixed["network="] = joblib.hash([graph.graph, [*graph.nodes(data=True)], [*graph.edges(data=True)]])
+
+    def hashes(self, scenario: Scenario, table: Table) -> dict[str, str]:
+        if "given" not in table["data"]:
+            return self._fixed
+        if (key := json.dumps(table["data"] | {"partition": None})) not in self._data:
+            self._data[key] = joblib.hash(self._inputs.dataset(scenario, 0))
+        return self._fixed | {"data=": self._data[key]}
+
+
+def _hash_model(model: Any) -> str:
+    """Of the module that it builds, since a function's source says nothing of the values that it closes over."""
+    with seeded(0):
+        module = model if isinstance(model, nn.Module) else model()
+    layers = [
+        (name, type(layer).__qualname__, {key: _plain(value) for key, value in vars(layer).items() if key[0] != "_"})
+        for name, layer in module.named_modules()
+    ]
+    for *_, attributes in layers:
+        del attributes["training"]
+    own = dict.fromkeys(type(layer) for layer in module.modules() if not type(layer).__module__.startswith("torch."))
+    values = [
+        (name, tensor.requires_grad, tensor.detach().to("cpu", torch.float32).numpy())
+        for name, tensor in (*module.named_parameters(), *module.named_buffers())
+        if not nn.parameter.is_lazy(tensor)
+    ]
+    return joblib.hash([layers, [describe(cls) for cls in own], values])
+
+
+def _plain(attribute: Any) -> Any:
+    return re.sub(r" at 0x\w+", "", repr(attribute))

@@ -1,0 +1,116 @@
+"""Runs on this machine: in the study's own process, or in workers."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+from joblib import cpu_count
+from joblib.externals.loky.backend import get_context
+
+from netfl.study.parcel import pack, unpack
+from netfl.study.work import Failed, Finished, Hear, Job, Work, perform
+
+ORPHAN_CHECK_S = 0.1
+
+
+class Local:
+    """Shares this machine's cores between `jobs` runs at a time."""
+
+    def __init__(self, jobs: int | None) -> None:
+        self._all = torch.get_num_threads()  # which OMP_NUM_THREADS sets
+        self._cores = min(self._all, cpu_count())  # which a container's quota lowers
+        # A fork starts at once. Any other worker imports torch for seconds, which a small study would feel.
+        self._forks = sys.platform == "linux" and not torch.cuda.is_available()
+        self._jobs = jobs or (self._cores if self._forks else 1)
+
+    def threads(self, runs: int) -> int:
+        """For each of so many runs."""
+        jobs = min(self._jobs, runs)
+        return self._all if jobs <= 1 else max(1, self._cores // jobs)
+
+    def run(self, work: Work, jobs: Iterable[Job], threads: Sequence[int], hear: Hear) -> None:
+        """Perform the jobs, which need so many threads each. Resumed ones may need more than a share of the cores."""
+        width = min(self._jobs, len(threads), max(self._jobs, self._cores) // max(threads))
+        if width > 1:
+            self._in_workers(work, jobs, width, hear)
+            return
+        for job in jobs:
+            hear(job, perform(work, job, partial(hear, job)))
+
+    def _in_workers(self, work: Work, jobs: Iterable[Job], width: int, hear: Hear) -> None:
+        """Not an executor: runs report as they go, and a worker that dies must take only its own run with it."""
+        # Unlike multiprocessing's spawn, loky's does not run the user's script again.
+        context = multiprocessing.get_context("fork") if self._forks else get_context("loky")
+        load = work if self._forks else pack(work, with_files=False)
+        waiting = iter(jobs)
+        workers: dict[Connection, Any] = {}
+        busy: dict[Connection, Job] = {}
+
+        def give_next(line: Connection | None = None) -> None:
+            if (job := next(waiting, None)) is None:
+                return
+            if line is None:
+                line, far_end = multiprocessing.Pipe()
+                process = context.Process(target=_serve, args=(far_end, load, os.getpid()))
+                process.start()
+                workers[line] = process
+                far_end.close()
+            busy[line] = job
+            with suppress(OSError):  # if it has died, reading will say so
+                line.send(job)
+
+        try:
+            for _ in range(width):
+                give_next()
+            while busy:
+                ready = wait(list(busy))
+                for line in [line for line in busy if line in ready]:
+                    try:
+                        message, alive = line.recv(), True
+                    except (EOFError, OSError):
+                        message, alive = _death(workers.pop(line)), False
+                    job = busy[line]
+                    if isinstance(message, Finished | Failed):
+                        del busy[line]
+                        give_next(line if alive else None)  # first, so that it works while the files are written
+                    hear(job, message)
+        finally:
+            for process in workers.values():
+                process.terminate()
+            for process in workers.values():
+                process.join()
+
+
+def _death(process: Any) -> Failed:
+    process.join()
+    advice = "; if memory ran out, use fewer --jobs" * (process.exitcode == -9)
+    return Failed(f"its worker died with status {process.exitcode}{advice}")
+
+
+def _serve(line: Connection, load: Work | bytes, parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # OpenMP's threads do not survive a fork, and their owner would wait for them. A new thread gets its own.
+    thread = threading.Thread(target=_take_jobs, args=(line, load))
+    thread.start()
+    while thread.is_alive() and os.getppid() == parent:
+        time.sleep(ORPHAN_CHECK_S)
+    os._exit(1)
+
+
+def _take_jobs(line: Connection, load: Work | bytes) -> None:
+    work = load if isinstance(load, Work) else unpack(load)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            outcome = perform(work, line.recv(), line.send)
+            sys.stdout.flush()  # what the user's code printed
+            line.send(outcome)

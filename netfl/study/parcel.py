@@ -1,0 +1,87 @@
+"""A study packed for a process that starts from nothing: its scenario, Python's objects, and its input files.
+
+A parcel is a pickle. It goes only to the user's own workers, and is never stored.
+"""
+
+import copy
+import os
+import pickle
+import shutil
+import site
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import cloudpickle
+
+from netfl.errors import InputError
+from netfl.scenario.files import Files
+from netfl.scenario.reading import make_study
+from netfl.study.identity import contents
+from netfl.study.work import Work
+
+
+def pack(work: Work, with_files: bool) -> bytes:
+    study, inputs = work.study, copy.copy(work.inputs)
+    # The worker reads the scenario again, since settings may hold classes from the user's files.
+    inputs.files = Files(Path())
+    places = {name: _absolute(path) for name, path in study.files.asked.items()}
+    paths = {file for place in places.values() for file in contents(place, study.file)} if with_files else None
+    content = None if paths is None else {str(path): path.read_bytes() for path in paths}
+    rest = replace(work, study=None, inputs=inputs)  # type: ignore[arg-type]
+    names = {name: str(path) for name, path in places.items()}
+    try:
+        with _own_modules_by_value():
+            return cloudpickle.dumps((study.source, str(_absolute(study.files.folder)), names, content, rest))
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(f"what Python handed over cannot be sent to a worker ({error}); use one job") from None
+
+
+def unpack(parcel: bytes) -> Work:
+    source, folder, places, content, work = pickle.loads(parcel)
+    root = None if content is None else tempfile.mkdtemp(prefix="netfl-")
+
+    def moved(path: str) -> Path:
+        return Path(root, *Path(path).parts[1:]) if root else Path(path)
+
+    files = work.inputs.files = Files(moved(folder))
+    files.asked |= {name: moved(path) for name, path in places.items()}
+    if root:
+        weakref.finalize(files, shutil.rmtree, root, ignore_errors=True)
+        for path, data in content.items():
+            moved(path).parent.mkdir(parents=True, exist_ok=True)
+            moved(path).write_bytes(data)
+    return replace(work, study=make_study(source, files, None))
+
+
+def _absolute(path: Path) -> Path:
+    """Without `..`, which could lead out of the worker's copy. A file that is a link keeps its own name."""
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+@contextmanager
+def _own_modules_by_value() -> Iterator[None]:
+    """Workers have the installed packages, but not the modules beside the user's script."""
+    libraries = Path(os.__file__).parent, *map(Path, [*site.getsitepackages(), site.getusersitepackages()])
+    installed = tuple(f"{folder}{os.sep}" for folder in libraries)
+    own = [
+        module
+        for name, module in list(sys.modules.items())
+        if (file := str(getattr(module, "__dict__", {}).get("__file__"))).endswith(".py")
+        and Path(file).is_absolute()
+        and not file.startswith(installed)
+        and name == module.__name__
+        and name.partition(".")[0] != "netfl"
+        and name not in cloudpickle.list_registry_pickle_by_value()
+    ]
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)

@@ -1,0 +1,157 @@
+"""Performing one run, wherever that is. A worker only sends messages; the study's own process writes the files."""
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+
+from netfl.checkpoint import Unusable
+from netfl.errors import InputError
+from netfl.inputs import Inputs
+from netfl.results.files import encode_run, versions
+from netfl.results.record import Record
+from netfl.run import Run
+from netfl.scenario.reading import Study
+
+PROGRESS_PERIOD_S = 0.25
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the runs of a study share."""
+
+    study: Study
+    inputs: Inputs
+    timing_only: bool = False
+    validation: bool = False
+    watched: bool = False  # whether anyone wants each evaluation
+
+    def run(self, variant: int, seed: int) -> Run:
+        return Run(self.study.variants[variant].scenario, seed, self.inputs, self.timing_only, self.validation)
+
+
+class Job(NamedTuple):
+    folder: str  # names the run
+    variant: int
+    seed: int
+    threads: int
+    checkpoint: bytes | None
+
+
+class Started(NamedTuple):
+    pass
+
+
+class Advanced(NamedTuple):
+    fraction: float
+
+
+class Evaluated(NamedTuple):
+    row: dict[str, Any]
+
+
+class Saved(NamedTuple):
+    checkpoint: bytes
+
+
+class Restarted(NamedTuple):
+    reason: str
+
+
+class Finished(NamedTuple):
+    summary: dict[str, Any]
+    details: dict[str, Any]
+    files: dict[str, bytes]
+
+
+class Failed(NamedTuple):
+    error: str
+    traceback: str = ""
+    bad_input: bool = False
+
+
+Message = Started | Advanced | Evaluated | Saved | Restarted | Finished | Failed
+Tell = Callable[[Message], None]
+Hear = Callable[[Job, Message], None]
+
+
+def perform(work: Work, job: Job, tell: Tell) -> Finished | Failed:
+    """An error in the run is its outcome. One raised by `tell` is not the run's, and passes."""
+    line = _Line(job.checkpoint, tell)
+    tell(Started())
+    try:
+        with _threads(job.threads):
+            try:
+                record = line.execute(work, job)
+            except Unusable as reason:
+                line.checkpoint = None
+                line.tell(Restarted(str(reason)))
+                record = line.execute(work, job)
+            return Finished(record.summary, record.details | {"versions": versions()}, encode_run(record))
+    except (Exception, SystemExit) as error:
+        if line.broken:
+            raise line.broken from None
+        return failure(error)
+
+
+def failure(error: BaseException) -> Failed:
+    bad_input = isinstance(error, InputError)
+    said = " ".join((str(error) if bad_input else f"{type(error).__name__}: {error}").split())
+    return Failed(said, "".join(traceback.format_exception(error)), bad_input)
+
+
+class _Line:
+    """A run's line to its study: progress, evaluations, and the store of its checkpoint."""
+
+    def __init__(self, checkpoint: bytes | None, tell: Tell) -> None:
+        self.checkpoint, self._tell = checkpoint, tell
+        self.broken: Exception | None = None
+        self._told = -math.inf
+
+    def execute(self, work: Work, job: Job) -> Record:
+        evaluated = (lambda row: self.tell(Evaluated(row))) if work.watched else None
+        return work.run(job.variant, job.seed).execute(self._advance, evaluated, self)
+
+    def tell(self, message: Message) -> None:
+        try:
+            self._tell(message)
+        except Exception as error:
+            self.broken = error
+            raise
+
+    def load(self) -> bytes | None:
+        return self.checkpoint
+
+    def save(self, data: bytes) -> None:
+        self.tell(Saved(data))
+
+    def _advance(self, fraction: float) -> None:
+        if time.monotonic() - self._told > PROGRESS_PERIOD_S:
+            self._told = time.monotonic()
+            self.tell(Advanced(fraction))
+
+
+@contextmanager
+def _threads(threads: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if threads != before:
+        torch.set_num_threads(threads)
+    try:
+        with _blas().limit(limits=threads):
+            yield
+    finally:
+        if threads != before:
+            torch.set_num_threads(before)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    """NumPy's threads, which torch does not set. Finding them takes longer than a small run."""
+    return ThreadpoolController().select(user_api="blas")
