@@ -59,7 +59,7 @@ class Task:
         self.passes = self._work.cost.passes
         self.base, self.round, self.accepted = server.rule.send(server), server.round, server.accepted
         self.received = probe[0] if probe else self.base
-        self.start = now = world.clock.now
+        self.start = world.clock.now
         self._pace = world.compute.pace(device, self.number)
         self._departure = world.availability.departure(device, self._lose)
         self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
