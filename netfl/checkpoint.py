@@ -118,8 +118,6 @@ def _packed(tree: Any) -> bytes:
             return {"dict": [encoded(part) for pair in node.items() for part in pair]}
         if type(node) is deque:
             return {"deque": [node.maxlen, *map(encoded, node)]}
-        if isinstance(node, State):
-            return {"State": [encoded(part) for part in (node.parameters, node.buffers, node.extra)]}
         if type(node).__name__ in _SEQUENCES:
             return {type(node).__name__: list(map(encoded, node))}
         raise TypeError(f"a rule's state may hold tensors, arrays, numbers, text, lists and dicts, not {type(node)}")

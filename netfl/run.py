@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ from netfl.training.trainer import augmented
 from netfl.wiring import wire
 
 BYTES_PER_VALUE = 4
+GPU_TOLERANCE = 0.03  # of a trial's norm; rounding can tip a ReLU
 
 
 class Run:
@@ -44,8 +46,16 @@ class Run:
     With `validation`, it is scored on a part of the training data, and never sees the test set.
     """
 
+    setup: Setup
+
     def __init__(
-        self, scenario: Scenario, seed: int, inputs: Inputs, timing_only: bool, validation: bool = False
+        self,
+        scenario: Scenario,
+        seed: int,
+        inputs: Inputs,
+        timing_only: bool,
+        validation: bool = False,
+        device: str = "cpu",
     ) -> None:
         self.scenario, self.seed, self.timing_only, s = scenario, seed, timing_only, scenario
         if timing_only:
@@ -72,6 +82,30 @@ class Run:
             s.protocol.check_run(self.overlay, s.size, self.split.groups)
             if s.protocol.start == "independent" and self.setup.fresh(0).parameters.equal(self.net.initial.parameters):
                 raise InputError("needs a function that builds the model anew, with random weights", "protocol.start")
+        self._inputs, self.device, self._notes = inputs, processor(device), list[str]()
+        self._insists = device == "cuda"
+
+    def _use_gpu(self) -> None:
+        """Only if a trial there gives the processor's numbers."""
+        twin = self._inputs.net(self.scenario, self.split.dataset, self.seed)
+        try:
+            setup = replace(self.setup, on_gpu=twin.move_to(self.device), _kept={})
+            ours, theirs = (self._learner(each, Tape()).trial() for each in (replace(self.setup, _kept={}), setup))
+            agrees = all(torch.dist(a, b) <= GPU_TOLERANCE * a.norm() for a, b in zip(ours, theirs, strict=True))
+            problem = "" if agrees else "a trial did not give the processor's numbers"
+        except RuntimeError as error:
+            problem = f"a trial failed with: {str(error).partition(chr(10))[0][:150]}"
+        if problem and self._insists:
+            raise InputError(f"cuda cannot be used, since {problem}", "--device")
+        if problem:
+            self.device = "cpu"
+            self._notes.append(f"the GPU was not used, since {problem}")
+        else:
+            self.setup = setup
+
+    def _learner(self, setup: Setup, tape: Tape) -> TorchLearner:
+        s = self.scenario
+        return TorchLearner(setup, self.workloads, s.algorithm, s.evaluation, self._metric, tape)
 
     def _set_up(self, inputs: Inputs) -> None:
         s, dataset = self.scenario, self.split.dataset
@@ -88,7 +122,7 @@ class Run:
             for schedules in self.fleet.schedules:
                 schedules.append(stages.schedule())
         reports = s.protocol.listens or s.algorithm.python is not None
-        self.setup = Setup(self.net, self.split, stages, s.training, loss, self.seed, fresh, reports)
+        self.setup = Setup(self.net, self.split, stages, s.training, loss, self.seed, fresh, reports=reports)
         with under("algorithm"):
             s.algorithm.check(self.setup)
 
@@ -107,8 +141,9 @@ class Run:
         s, stop, learner = self.scenario, self.scenario.stop, None
         checkpoints = Checkpoints(store, s.checkpoint) if store and not self.timing_only else None
         if not self.timing_only:
-            tape = checkpoints.tape if checkpoints else Tape()
-            learner = TorchLearner(self.setup, self.workloads, s.algorithm, s.evaluation, self._metric, tape)
+            if self.device != "cpu":
+                self._use_gpu()
+            learner = self._learner(self.setup, checkpoints.tape if checkpoints else Tape())
         referee = Referee(s.algorithm, self.setup, learner, self.fleet.group_name, TAKEN | {s.evaluation.column})
 
         def evaluated(done: float, row: dict[str, float]) -> None:
@@ -123,7 +158,7 @@ class Run:
             s.evaluation,
             evaluated,
         )
-        notes = []
+        notes = self._notes
         memories: list[dict[Any, Any]] = [referee.memory, referee.logged, learner.carrier.reports] if learner else []
         with checkpoints.watching(world, memories) if checkpoints else nullcontext():
             if isinstance(s.protocol, Serverless):
@@ -134,6 +169,15 @@ class Run:
                 world.clock.process(s.protocol.run(world))
             world.run()
         return make_record(s, world, self.setup, self.schedules, notes)
+
+
+def processor(device: str) -> str:
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"must be auto, cpu or cuda, not {device!r}", "--device")
+    found = device != "cpu" and torch.cuda.is_available()
+    if device == "cuda" and not found:
+        raise InputError("cuda was asked for, but torch finds no GPU", "--device")
+    return "cuda" if found else "cpu"
 
 
 def _refuse_learned(s: Scenario) -> None:

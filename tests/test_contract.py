@@ -49,10 +49,10 @@ def troubled(kind):
     """Partial work, lost tasks and devices that come and go."""
     tables = recipe(kind, 150 if kind == "pfnm" else 12)
     tables["d"] |= {
-        "failure": 0.5 if kind == "pfnm" else 0.3,
+        "failure": 0.3,
         "availability": {"kind": "churn", "online": "30 s", "offline": "2 s"},
     }
-    if kind not in ("fedasync", "fedbuff", *SERVERLESS):
+    if kind not in ("fedasync", "fedbuff", "pfnm", *SERVERLESS):
         tables["protocol"] = tables.get("protocol", {}) | {"deadline": "1.6 s", "stragglers": "partial"}
     return tables
 

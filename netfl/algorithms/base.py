@@ -116,6 +116,11 @@ class Algorithm(Extensible):
     def draws(self) -> int:
         return 1
 
+    @property
+    def repeats(self) -> bool:
+        """Every step does the same to its tensors, so a GPU may replay it."""
+        return not (self.virtual or self.python)
+
     def local_step(self, local: Local, batch: Batch, *more: Batch) -> None:
         local.descend(self.losses(local, batch), batch)
 

@@ -72,7 +72,11 @@ def make_record(
         **fairness(world, clients.accuracy.to_numpy(), clients.weight.to_numpy()),
         "note": "; ".join(_notes(world, tasks) + notes),
     }
-    details: dict[str, Any] = {"training": path, "message_bytes": world.workload.message_bytes}
+    details: dict[str, Any] = {
+        "training": path,
+        "device": "cuda" if setup.on_gpu else "cpu",
+        "message_bytes": world.workload.message_bytes,
+    }
     if not (world.layout.is_star or scenario.serverless):
         details["server_at"] = world.layout.topology.ids[world.layout.hubs[0].node]
     if schedules:

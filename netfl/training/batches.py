@@ -55,16 +55,16 @@ def stacked_batches(
     active = np.searchsorted(-steps, -np.arange(steps[0]))
     first = np.cumsum(active) - active
     rows = np.full((steps.sum(), max(job.batch for job in jobs)), -1)
-    scales = np.empty(len(rows), scale.numpy().dtype)
+    scales = np.empty(len(rows), scale.cpu().numpy().dtype)
     for client, (job, client_scale) in enumerate(zip(jobs, scale.tolist(), strict=True)):
         mine = first[: job.steps] + client
         rows[mine, : job.batch], scales[mine] = shuffled(job), client_scale
     real = rows >= 0
     sizes = real.sum(1)
-    weights = torch.from_numpy(real * (scales / (divisor or sizes)).astype(scales.dtype)[:, None])
-    samples = torch.from_numpy(np.where(real, rows, rows[:, :1]))
+    weights = torch.from_numpy(real * (scales / (divisor or sizes)).astype(scales.dtype)[:, None]).to(scale.device)
+    samples = torch.from_numpy(np.where(real, rows, rows[:, :1])).to(scale.device)
     widths = np.maximum.reduceat(sizes, first)
-    padded, mask = np.minimum.reduceat(sizes, first) < widths, torch.from_numpy(real)
+    padded, mask = np.minimum.reduceat(sizes, first) < widths, torch.from_numpy(real).to(scale.device)
     for start, count, width, pads in zip(*(part.tolist() for part in (first, active, widths, padded)), strict=True):
         part = slice(start, start + count), slice(width)
         yield samples[part], weights[part], mask[part] if pads else None

@@ -200,7 +200,8 @@ def dropout(
 
     With `planes`, whole channels drop out.
     """
-    noise = x.new_empty((*x.shape[:3], *[1] * (x.ndim - 3)) if planes else x.shape)
+    noise = torch.empty((*x.shape[:3], *[1] * (x.ndim - 3)) if planes else x.shape, dtype=x.dtype)
+    real = None if real is None else real.cpu()  # a GPU would draw other numbers
     sizes = None if real is None else real.sum(1).tolist()
     for client, (mine, generator) in enumerate(zip(noise, draws, strict=False)):
         if real is None or sizes is None or axis is None or sizes[client] == real.shape[1]:
@@ -208,4 +209,4 @@ def dropout(
         else:
             drawn = mine.new_empty(mine.narrow(axis, 0, sizes[client]).shape).bernoulli_(1 - p, generator=generator)
             mine.zero_().index_copy_(axis, real[client].nonzero()[:, 0], drawn)
-    return x * (noise.div_(1 - p) if p < 1 else noise)
+    return x * (noise.div_(1 - p) if p < 1 else noise).to(x.device)

@@ -100,6 +100,16 @@ class Net:
                 hook.remove()
         raise InputError(f"does not take samples of shape {dataset.shape}, flat or as they are: {problems[0]}")
 
+    @property
+    def device(self) -> torch.device:
+        return self.parameters[0].device
+
+    def move_to(self, device: str) -> "Net":
+        """Only before any stack has been made of it."""
+        self.module.to(device)
+        self.initial = State(self.initial.parameters.to(device), self.initial.buffers.to(device))
+        return self
+
     def batch(self, size: int) -> Tensor:
         """A batch to try the module on."""
         return self._samples[torch.arange(size) % len(self._samples)].view(size, *self.shape).to(self.parameters[0])
@@ -130,7 +140,9 @@ class Net:
             evict()
 
     def read_buffers(self) -> Tensor:
-        return torch.cat([torch.empty(0, dtype=torch.float64), *(b.detach().flatten() for b in self.buffers())])
+        return torch.cat(
+            [torch.empty(0, dtype=torch.float64, device=self.device), *(b.detach().flatten() for b in self.buffers())]
+        )
 
     def load(self, state: State) -> None:
         self.vacate()

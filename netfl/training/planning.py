@@ -32,7 +32,8 @@ def plan(net: Net) -> Plan:
             programs = Plan(Program(trace(net, True), len(net.parameters)), Program(trace(net, False), 0))
             if not programs.evaluation.per_sample:
                 raise Unstackable("it uses dropout or the statistics of the batch even when it is evaluated")
-            _check(net, programs)
+            if net.device.type == "cpu":  # a GPU is held to the processor instead
+                _check(net, programs)
         except Unstackable:
             raise
         except Exception as error:  # whatever the user's code or torch raises; the module itself may still run

@@ -42,6 +42,7 @@ class Program:
         calls = [_taped(self._stacked(call), trainable) for call in trace.calls]
         self.calls = calls = _merged(calls, uses)
         self.per_sample = not any(REAL in call.inputs for call in calls)  # no dropout and no batch statistics
+        self.draws = any(DRAWS in call.inputs for call in calls)
         # For one client, only dense layers and pooling beat the module itself.
         names = {call.name for call in trace.calls}
         self.pays_alone = "max_pool2d" in names or not any("conv" in name or "_norm" in name for name in names)

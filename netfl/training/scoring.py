@@ -9,10 +9,11 @@ from torch import Tensor
 
 from netfl.data.dataset import Ints, Samples
 from netfl.scenario.distributions import Floats
+from netfl.training.gpu import exactly, moved_to
 from netfl.training.losses import Measure
 from netfl.training.net import Net, State, seeded
 from netfl.training.stacks import make_stack
-from netfl.training.trainer import MOST_CLIENTS, STACK_VALUES, add_noise
+from netfl.training.trainer import STACK_VALUES, add_noise, stack_width
 
 CHUNK_VALUES = 2_000_000
 WORTH_SHARING = 4  # models that are scored on the same samples get a stack of their own, and one copy of the samples
@@ -34,24 +35,22 @@ class Forward:
 
     def width(self, samples: int) -> int:
         values = len(self._net.initial.parameters) + min(samples, 256) * self._net.activations
-        return min(max(STACK_VALUES // values, 1), MOST_CLIENTS, self._stack.most)
+        return min(stack_width(self._net, values), self._stack.most)
 
     def outputs(self, models: Sequence[State], x: Tensor, features: bool = False) -> Tensor:
         """`[models, samples, ...]`, for flat samples `[models, samples, values]`, or `[samples, values]` for all."""
-        x = x.expand(len(models), -1, -1).unflatten(2, self._net.shape)
+        device = self._net.device
+        x = x.to(device).expand(len(models), -1, -1).unflatten(2, self._net.shape)
         width, stack, rows = self.width(x.shape[1]), self._stack, []
-        with seeded(0), torch.no_grad():
+        with seeded(0), exactly(device, 0), torch.no_grad():
             for first in range(0, len(models), width):
-                stack.load(some := models[first : first + width])
+                stack.load(moved_to(device, models[first : first + width]))
                 parts = []
-                for chunk in x[first : first + width].split(self._chunk(len(some)), 1):
+                for chunk in x[first : first + width].split(max(CHUNK_VALUES // self._net.activations, 16), 1):
                     outputs = stack.forward(chunk)
                     parts.append(stack.features if features else outputs)
-                rows.append(torch.cat(parts, 1))
+                rows.append(torch.cat(parts, 1).cpu())
         return torch.cat(rows)
-
-    def _chunk(self, models: int) -> int:
-        return max(CHUNK_VALUES // (self._net.activations * models), 16)
 
 
 class Scorer:

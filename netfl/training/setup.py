@@ -26,6 +26,7 @@ class Setup:
     loss: Measure
     seed: int
     fresh: Callable[[int], State]  # a device's own initial model
+    on_gpu: Net | None = None  # the same model, for the stacks to run on
     reports: bool = False  # somebody wants to know the training losses
     _kept: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -40,16 +41,16 @@ class Setup:
 
     @cached_property
     def trainer(self) -> Trainer:
-        return Trainer(self.net, self.split.dataset.train, self.training, self.loss, self, self.reports)
+        return Trainer(self.on_gpu or self.net, self.split.dataset.train, self.training, self.loss, self, self.reports)
 
     @cached_property
     def plain_trainer(self) -> Trainer:
         """Without momentum, decay or augmentation: one step of size 1 is minus the gradient."""
-        return Trainer(self.net, self.split.dataset.train, Training(), self.loss, self)
+        return Trainer(self.on_gpu or self.net, self.split.dataset.train, Training(), self.loss, self)
 
     @cached_property
     def forward(self) -> Forward:
-        return Forward(self.net)
+        return Forward(self.on_gpu or self.net)
 
     @cached_property
     def losses(self) -> Scorer:

@@ -36,7 +36,7 @@ class _Loaded:
                 self._buffers.append(values.contiguous().view(len(models), *buffer.shape))
         self._draws: list[torch.Generator | None] = [None] * len(models)
         if seeds is not None and not self._program.per_sample:
-            self._draws = [torch.Generator(starts[0].device).manual_seed(seed) for seed in seeds]
+            self._draws = [torch.Generator().manual_seed(seed) for seed in seeds]
         return starts
 
     def _run(self, x: Tensor, real: Tensor | None, parameters: list[Any], tape: Tape | None = None) -> Tensor:
@@ -61,7 +61,7 @@ class _Loaded:
 class Stacked(_Loaded):
     def __init__(self, net: Net, program: Program) -> None:
         super().__init__(net, program)
-        self._tape = Tape(self.slots, torch.empty(0, requires_grad=True), [])
+        self._tape = Tape(self.slots, torch.empty(0, device=net.device, requires_grad=True), [])
         self._leaves: dict[int, Tensor] = {}  # by slot: the parameters whose gradients autograd finds
 
     def load(self, models: Sequence[State], seeds: Sequence[int] | None = None) -> list[Tensor]:

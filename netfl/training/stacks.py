@@ -62,7 +62,7 @@ def make_stack(net: Net, frozen: bool = False) -> Stack:
         return Single(net, frozen)
     program = net.plan.evaluation if frozen else net.plan.training
     many = (Frozen if frozen else Stacked)(net, program)
-    return many if program.pays_alone else _Either(Single(net, frozen), many)
+    return many if program.pays_alone or net.device.type != "cpu" else _Either(Single(net, frozen), many)
 
 
 def why_unstackable(net: Net) -> str | None:

@@ -1,6 +1,7 @@
 """The training loop. There is only this one."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,18 @@ from torch import Tensor
 from netfl.data.dataset import Samples
 from netfl.engine.random import Stream
 from netfl.errors import InputError
+from netfl.scenario.code import Code
 from netfl.training.batches import Delta, Job, stacked_batches
-from netfl.training.local import Batch, Local
+from netfl.training.gpu import Replayed, exactly, moved_to
+from netfl.training.local import Batch, Local, LocalRule
 from netfl.training.losses import Measure
 from netfl.training.net import Net, seeded
 from netfl.training.optimizers import Terms, make_optimizer
 from netfl.training.settings import Training
-from netfl.training.stacks import Stack, make_stack
+from netfl.training.stacks import Stack, make_stack, why_unstackable
 
 STACK_VALUES = 4_000_000  # weights and activations in one stack; beyond the processor's cache, wider is slower
+GPU_ROOM = 32  # times that
 MOST_CLIENTS = 256
 
 
@@ -32,16 +36,17 @@ class Trainer:
         # seen a larger block freed. Without this line half of a convolutional step is page faults.
         torch.empty(31 * 2**20, dtype=torch.uint8)
         self._net, self._training, self._loss, self._setup, self._reports = net, training, loss, setup, reports
-        self._x, self._y = torch.from_numpy(samples.x), torch.from_numpy(samples.y)
+        self._x, self._y = torch.from_numpy(samples.x).to(net.device), torch.from_numpy(samples.y).to(net.device)
         self._divisor = int(training.batch_size) if training.scale_short_batches else None
         self._stack = make_stack(net)
         self._references: list[Stack] = []
+        self._replayed = Replayed()
         self._draws = Stream(0, "local training")
         self.capacity = self._width(batch=0)
 
     def _width(self, batch: int) -> int:
         values = len(self._net.initial.parameters) + batch * self._net.activations
-        return min(max(STACK_VALUES // values, 1), MOST_CLIENTS, self._stack.most)
+        return min(stack_width(self._net, values), self._stack.most)
 
     def run(self, jobs: Sequence[Job], inputs: Sequence[Sequence[Any]]) -> list[Delta]:
         updates: dict[int, Delta] = {}
@@ -50,7 +55,8 @@ class Trainer:
             sorts.setdefault((id(job.rule), job.offset, job.classes, len(inputs[i])), []).append(i)
         for group in (group for members in sorts.values() for group in self._groups(jobs, members)):
             group.sort(key=lambda i: -jobs[i].steps)
-            with seeded(jobs[group[0]].seed), torch.enable_grad():  # for an unstacked model's random numbers
+            seed = jobs[group[0]].seed  # for an unstacked model's random numbers
+            with seeded(seed), exactly(self._net.device, seed), torch.enable_grad():
                 trained = self._train([jobs[i] for i in group], [inputs[i] for i in group])
             updates.update(zip(group, trained, strict=True))
         return [updates[i] for i in range(len(jobs))]
@@ -68,7 +74,7 @@ class Trainer:
 
     def _train(self, jobs: list[Job], inputs: list[Sequence[Any]]) -> list[Delta]:
         stack, rule, offset = self._stack, jobs[0].rule, jobs[0].offset
-        models, *others = zip(*inputs, strict=True)
+        models, *others = (moved_to(self._net.device, column) for column in zip(*inputs, strict=True))
         offsets = stack.shaped(torch.stack(others.pop(0))) if offset else None
         self._references += [make_stack(self._net, frozen=True) for _ in others[len(self._references) :]]
         for frozen, references in zip(self._references, others, strict=False):
@@ -79,19 +85,27 @@ class Trainer:
         optimizer = make_optimizer(stack.slots, terms, [job.lr for job in jobs], self._training)
         local = Local(stack, optimizer, self._loss, jobs, self._references, self._setup, self._reports)
         draws = [jobs, *(self._redrawn(jobs, draw) for draw in range(1, rule.draws if rule else 1))]
+        step = partial(rule.local_step if rule else _descend, local)
+        run = self._replayed.start(step, jobs[0].steps) if self._repeats(rule) else step
         for batches in zip(*(self._batches(each, optimizer.loss_scale) for each in draws), strict=True):
             if len(batches[0].x) < len(optimizer.lr):
                 optimizer.narrow(len(batches[0].x))
-            if rule:
-                rule.local_step(local, *batches)
-            else:
-                local.descend(local.losses(batches[0]), batches[0])
+            run(*batches)
             local.step += 1
         moves = [_differences(ends, starts) for ends in (weights, local.moved_anchors) if ends]
         return [
-            Delta(parameters, buffers, tuple(extra), report)
+            Delta(parameters, buffers.cpu(), tuple(extra), report)
             for buffers, report, parameters, *extra in zip(stack.buffers(), local.reports, *moves, strict=True)
         ]
+
+    def _repeats(self, rule: LocalRule | None) -> bool:
+        """Whether a GPU can replay a step: Adam counts, dropout draws, and users' code may do either."""
+        net, training = self._net, self._training
+        if net.device.type == "cpu" or why_unstackable(net) or net.plan.training.draws:
+            return False
+        return (
+            training.optimizer == "sgd" and not isinstance(training.loss, Code) and getattr(rule, "repeats", not rule)
+        )
 
     def _redrawn(self, jobs: list[Job], draw: int) -> list[Job]:
         return [job._replace(seed=self._draws.bits(job.seed, draw)) for job in jobs]
@@ -116,7 +130,17 @@ class Trainer:
             for own, size, seed in zip(x, sizes, seeds, strict=False):
                 torch.default_generator.manual_seed(seed)
                 given = own[:size].view(size, *self._setup.split.dataset.shape)
-                given.copy_(augmented(self._training.augment.value, given))
+                given.copy_(augmented(self._training.augment.value, given.cpu()))
+
+
+def _descend(local: Local, batch: Batch) -> None:
+    local.descend(local.losses(batch), batch)
+
+
+def stack_width(net: Net, values: int) -> int:
+    """For clients that each take so many values."""
+    room = 1 if net.device.type == "cpu" else GPU_ROOM
+    return min(max(room * STACK_VALUES // values, 1), MOST_CLIENTS)
 
 
 def augmented(function: Any, x: Tensor) -> Tensor:
@@ -126,10 +150,10 @@ def augmented(function: Any, x: Tensor) -> Tensor:
 
 
 def add_noise(x: Tensor, deviation: float, rng: np.random.Generator) -> None:
-    x.add_(torch.from_numpy(rng.standard_normal(x.shape, np.float32)), alpha=deviation)
+    x.add_(torch.from_numpy(rng.standard_normal(x.shape, np.float32)).to(x.device), alpha=deviation)
 
 
 def _differences(ends: list[Tensor], starts: list[Tensor]) -> list[Tensor]:
     """Each gets storage of its own, or an update that waits would keep the whole stack alive."""
-    parts = [(end - start).flatten(1).unbind() for end, start in zip(ends, starts, strict=True)]
+    parts = [(end - start).flatten(1).cpu().unbind() for end, start in zip(ends, starts, strict=True)]
     return [torch.cat(own) for own in zip(*parts, strict=True)]
