@@ -17,12 +17,14 @@ SELECTORS = [cls.model_fields["kind"].default for cls in SELECTIONS]
 SERVERLESS = ["dpsgd", "gossip", "pens"]
 EVERYTHING = KINDS + SELECTORS + SERVERLESS
 ONE_GRADIENT = {"steps": 1, "batch_size": "full", "lr": 0.5}
+NORMED = {"model": {"kind": "mlp", "hidden": [32], "norm": "batch"}}
 NEEDS = {
     "fedsgd": {"training": ONE_GRADIENT},
     "qfedsgd": {"training": ONE_GRADIENT},
     "fedasync": {"protocol": "async"},
     "fedbuff": {"protocol": "async"},
-    "fedbn": {"model": {"kind": "mlp", "hidden": [32], "norm": "batch"}},
+    "fedbn": NORMED,
+    "feddecorr": NORMED,  # a nearly dead ReLU, once standardised, magnifies rounding
     "pfnm": {"training": {"epochs": 20}},
     "fedic": {"protocol": {"server_sample_time": "1 us"}},
     "pens": {"protocol": {"kind": "pens", "sampled": 4, "selection_rounds": 3}},
