@@ -40,9 +40,7 @@ STUDY = scenario(
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    folder = netfl.simulate(STUDY, out=tmp_path_factory.mktemp("study")).folder
-    build([folder], folder)
-    return folder
+    return netfl.simulate(STUDY, out=tmp_path_factory.mktemp("study")).folder
 
 
 def text_of(folder):
@@ -70,7 +68,7 @@ def compare(*folders):
 def test_every_figure_is_in_the_page_and_in_two_files(study):
     assert figures_of(study) >= {
         *("accuracy_vs_time", "accuracy_vs_rounds", "accuracy_vs_bytes", "gains", "time_breakdown", "outcomes"),
-        *("timeline", "devices", "staleness", "client_accuracy"),
+        *("timeline", "devices", "labels", "staleness", "client_accuracy"),
     }
     assert "accuracy_vs_energy" not in figures_of(study)  # no power is given
     for name in figures_of(study):
@@ -171,6 +169,20 @@ def test_a_timing_only_sweep_gets_a_curve_and_a_heat_map(timeline, tmp_path):
     assert "steps=5” finished 3 rounds first, in 4.50 s, 1.33" in text_of(tmp_path)
     assert figures_of(tmp_path) >= {"sweep-1", "sweep-2", "time_breakdown", "timeline"}
     assert not any("accuracy" in name for name in figures_of(tmp_path))
+
+
+def test_tuning_and_pens_get_their_sections(simulate, tmp_path):
+    folder = simulate(
+        d={"count": 6},
+        data={"partition": {"kind": "rotation", "angles": [0, 180]}},
+        protocol={"kind": "pens", "sampled": 4, "top": 1, "selection_rounds": 3, "peers": 2},
+        stop={"rounds": 4},
+        sweep={"training.lr": [1e-4, 0.5]},
+        tune={"repeats": 1},
+    ).folder
+    build([folder], tmp_path)
+    assert figures_of(tmp_path) >= {"tuning-1", "neighbours-1", "picks-1"}
+    assert all(words in text_of(tmp_path) for words in ("training.lr = 0.5", "at the edge of its grid;", "precision"))
 
 
 def test_the_pictures_of_pens_follow_the_true_groups():

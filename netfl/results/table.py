@@ -1,8 +1,7 @@
 """The comparison's tables, as the command prints them and the report shows them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,18 +23,11 @@ from netfl.results.wording import (
     unit_of,
 )
 
-GENIE_LABEL = " (genie bound)"
 Columns = list[tuple[str, Callable[[Variant], str]]]  # each one's heading, and its cell for a variant
 
 
-def comparison(summary: pd.DataFrame | Mapping[str, Any], baseline: str | None = None) -> RenderableType:
+def comparison(summary: pd.DataFrame, baseline: str | None = None) -> RenderableType:
     """A line for each variant, from the rows of summary.csv, and the answer."""
-    if isinstance(summary, Mapping):
-        summary = pd.DataFrame(
-            {"variant": label.removesuffix(GENIE_LABEL), "seed": seed, **row}
-            for label, rows in summary.items()
-            for seed, row in enumerate(rows)
-        )
     compared = Comparison(gather(summary), baseline)
     tables = []
     for columns in filter(None, [target_columns(compared), end_columns(compared)]):

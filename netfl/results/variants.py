@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from netfl.results.files import run_keys
+from netfl.results.files import FAILED, run_keys
 
 _POINT_ZERO = re.compile(r"(=-?\d+)\.0(?=,|$)")
 
@@ -74,7 +74,7 @@ class Variant:
     @cached_property
     def finished(self) -> list[dict[str, Any]]:
         """The runs that have files."""
-        return [run for run in self.runs if run["stop_reason"] != "failed"]
+        return [run for run in self.runs if run["stop_reason"] != FAILED]
 
     @property
     def failures(self) -> int:
@@ -131,7 +131,7 @@ def last_words(keys: Iterable[str]) -> dict[str, str]:
 
 
 def _problem(runs: list[dict[str, Any]]) -> Problem:
-    run = next((run for run in runs if run["stop_reason"] != "failed"), runs[0])
+    run = next((run for run in runs if run["stop_reason"] != FAILED), runs[0])
     metric = run["metric"] if isinstance(run.get("metric"), str) else "accuracy"
     target = run.get("target", run.get("target_accuracy", math.nan))
     if run["stop_reason"] != "diverged" and math.isnan(run.get(metric, math.nan)):

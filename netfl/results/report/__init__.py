@@ -9,7 +9,7 @@ import matplotlib.style
 
 from netfl.errors import InputError, hint
 from netfl.results.comparison import Comparison
-from netfl.results.files import replacing
+from netfl.results.files import encode_csv, write_whole
 from netfl.results.plots import STYLE
 from netfl.results.report import reasons, results
 from netfl.results.report.page import MAIN_FIGURE, Page
@@ -35,14 +35,13 @@ def build(sources: Sequence[Path], out: Path, baseline: str | None = None) -> No
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # the tables show such names whole
         page = Page(studies, compared)
         html = _written(page)
-    files = {out / "comparison.csv": _csv(compared.frame())}
+    files = {out / "comparison.csv": encode_csv(compared.frame())}
     for name, content in page.figures.items():
         files[out / name if name.startswith(f"{MAIN_FIGURE}.") else out / "figures" / name] = content
     files[out / "report.html"] = html.encode()
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.write_bytes(content)
+        write_whole(path, content, synced=False)  # it can be built again
     for path in {*out.glob(f"{MAIN_FIGURE}.*"), *out.glob("figures/*")} - files.keys():
         if _OURS.fullmatch(path.name):  # of an earlier report, which this one would contradict
             path.unlink()
@@ -64,8 +63,3 @@ def _written(page: Page) -> str:
         why=reasons.why(page),
         warnings=list(results.warnings(page)),
     )
-
-
-def _csv(table) -> bytes:  # type: ignore[no-untyped-def]
-    text = {key: table[key].str.replace(r"^([-+=@\t\r])", r"'\1", regex=True) for key in ("variant", "baseline")}
-    return table.assign(**text).to_csv(index=False).encode()

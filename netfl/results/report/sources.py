@@ -12,7 +12,7 @@ import pandas as pd
 
 from netfl.errors import InputError, blame
 from netfl.results.comparison import BYTES, ENERGY, FINAL, STAY, TIME, UPDATES, Comparison
-from netfl.results.files import FORMAT, read_csv
+from netfl.results.files import read_about, read_csv
 from netfl.results.variants import Problem, Variant, gather, shorten
 
 
@@ -46,10 +46,7 @@ class Source:
 
     def run_json(self, variant: Variant) -> dict[str, Any]:
         with _reading(self.folder):
-            about = json.loads((self.folder / variant.finished[0]["folder"] / "run.json").read_text("utf-8"))
-            if about["format"] > FORMAT:
-                raise InputError(f"has format {about['format']}, from a later netfl; this one reads up to {FORMAT}")
-            return about
+            return read_about(self.folder / variant.finished[0]["folder"])
 
     def tuning(self) -> Comparison | None:
         """The runs that chose each variant's point, ranked as they were then."""
