@@ -34,8 +34,8 @@ class Virtual(Settings):
 
     def size(self, setup: Setup) -> int:
         dataset = setup.split.dataset
-        if dataset.regression or setup.net.tokens:
-            raise InputError("needs labels, and samples that noise can stand in for", "algorithm.virtual")
+        if setup.net.tokens:
+            raise InputError("is made of noise, which a model that takes tokens cannot read", "algorithm.virtual")
         check_size(values := self.per_class * dataset.classes * math.prod(dataset.shape))
         return 4 * values
 
