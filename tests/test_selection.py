@@ -187,7 +187,7 @@ def test_a_threshold_of_0_is_fedavg_with_the_same_invitations():
     torch.testing.assert_close(fixed.weights, plain.weights)
 
 
-@pytest.mark.parametrize("missing", ["predict", "zero", "drop"])
+@pytest.mark.parametrize("missing", ["predict", "unbounded", "zero", "drop"])
 def test_threshold_follows_its_rule(missing):
     class Watching(netfl.Algorithm):
         def uploads(self, update, server):
@@ -206,10 +206,12 @@ def test_threshold_follows_its_rule(missing):
         assert (tasks.outcome[tasks["round"] == t] == "withheld").tolist() == silent.tolist()
         threshold = np.average(norms, weights=sizes) - np.sqrt(np.cov(norms, aweights=sizes, ddof=0))
         differences[silent] = 0
-        if missing == "predict" and t >= 2:
+        if missing in ("predict", "unbounded") and t >= 2:
             past = np.array([models[earlier] for earlier in range(t + 1)])
             for i in np.flatnonzero(np.ptp(past[:-1], axis=0)):
-                differences[silent, i] = np.polyval(np.polyfit(past[:-1, i], past[1:, i], 1), x[i]) - x[i]
+                a = np.polyfit(past[:-1, i], past[1:, i], 1)[0]
+                a = min(max(a, 0), 1) if missing == "predict" else a
+                differences[silent, i] = a * x[i] + np.mean(past[1:, i] - a * past[:-1, i]) - x[i]
         counted = sizes * ~(silent & (missing == "drop"))
         assert models[t + 1] == approx(x + counted @ differences / (counted.sum() or 1), rel=1e-4, abs=1e-5)
     withheld = tasks[(tasks.outcome == "withheld") & (tasks["round"] >= 2)]

@@ -105,5 +105,7 @@ def test_an_affine_sequence_of_models_is_predicted_exactly():
     model, fit = np.array([0, 1e6, 1, 7]), None  # a large value, whose raw sums would cancel, and a constant one
     for pairs in range(5):
         after = a * model + b
-        assert threshold.predicted_change(model, fit) == approx((after - model) * (pairs >= 2))
+        change = (after - model) * (pairs >= 2)
+        assert threshold.predicted_change(model, fit, bounded=False) == approx(change)
+        assert threshold.predicted_change(model, fit)[a >= 0] == approx(change[a >= 0])
         model, fit = after, threshold.with_pair(model, after, fit)

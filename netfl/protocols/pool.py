@@ -34,7 +34,7 @@ class Pool:
 
     def __init__(self, world: World, selection: "Selection") -> None:
         self._world, self.selection, self._listens = world, selection, selection.listens
-        self.learner = world.learner
+        self.learner, self._picks = world.learner, selection.picks
         self.state: dict[Any, Any] = {}  # the selection's own. A resumed run rebuilds it, so it may hold anything.
         # Of each device's latest task that has ended. For one that never arrived, the time until the server gave up.
         self.durations_s: dict[int, float] = {}
@@ -142,7 +142,7 @@ class Pool:
     def pick(self, idle: "array[int]") -> int | None:
         """Under `async`: the place in `idle` of the device for a free place."""
         self.round = self.server.round
-        if not self.selection.python and (place := self.selection.pick(idle, self)) is not None:
+        if self._picks and (place := self.selection.pick(idle, self)) is not None:
             return place
         device = next(iter(self._ranked(np.sort(devices := np.array(idle)))), None)
         return None if device is None else int((devices == device).argmax())

@@ -41,6 +41,11 @@ class Selection(Extensible):
         """If not, it invites the same devices as `uniform`."""
         return type(self).rank is not Selection.rank
 
+    @property
+    def picks(self) -> bool:
+        """Its `pick` belongs to its `rank`, and not to one that a subclass has replaced."""
+        return "pick" in next(own for own in map(vars, type(self).__mro__) if own.keys() & {"rank", "pick"})
+
     def prepare(self, devices: Devices, pool: Pool) -> Process:
         """Before a round's devices are chosen. It may take time, with `pool.probe` and `pool.trial`."""
         yield from ()
@@ -50,7 +55,7 @@ class Selection(Extensible):
         return shuffled(devices, pool.rng)
 
     def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
-        """Under `async`, a built-in selection's short cut to the head of its ranking: the place in `idle`."""
+        """Under `async`, a short cut to the head of the ranking: its place in `idle`."""
         return None
 
     def observe(self, task: Task, pool: Pool) -> None:

@@ -1,6 +1,7 @@
 """Ribero and Vikalo, "Communication-Efficient Federated Learning via Optimal Client Sampling", 2020."""
 
 import math
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -23,9 +24,9 @@ class Threshold(Selection):
     learned = True
 
     kind: Literal["threshold"] = "threshold"
-    missing: Literal["predict", "zero", "drop"] = "predict"
-    """In place of a withheld update: a least-squares prediction from the server's past models, no change, or
-    nothing."""
+    missing: Literal["predict", "unbounded", "zero", "drop"] = "predict"
+    """In place of a withheld update: a least-squares prediction from the server's past models, whose slope is kept
+    from 0 to 1; the same with any slope, which can diverge; no change; or nothing."""
     fixed: NonNegative | None = None
     """A threshold for all rounds. 0 is FedAvg."""
 
@@ -36,10 +37,14 @@ class Threshold(Selection):
             with np.errstate(invalid="ignore"):
                 mean = np.average(norms, weights=samples)
                 state["threshold"] = mean - math.sqrt(np.average((norms - mean) ** 2, weights=samples))
-        if self.missing == "predict" and state.get("model", model) is not model:  # an empty round gives no pair
+        if (
+            self.missing in ("predict", "unbounded") and state.get("model", model) is not model
+        ):  # an empty round gives no pair
             state["fit"] = learner.apply(with_pair, state["model"], model, *filter(None, [state.get("fit")]))
             learner.keep_up(state["fit"])
-        guess = learner.apply(predicted_change, model, *filter(None, [state.get("fit")]))
+        guess = learner.apply(
+            partial(predicted_change, bounded=self.missing == "predict"), model, *filter(None, [state.get("fit")])
+        )
         state.update(model=model, guess=learner.as_update(guess, model), norms={}, heard=[])
         yield from ()
 
@@ -70,10 +75,12 @@ def with_pair(before: Floats, after: Floats, fit: Fit | None = None) -> Fit:
         return count + 1, moved, sums + (pair[0] - means[0]) * (pair - moved)
 
 
-def predicted_change(model: Floats, fit: Fit | None = None) -> Floats:
+def predicted_change(model: Floats, fit: Fit | None = None, bounded: bool = True) -> Floats:
     """a x + b - x for each value. With fewer than two pairs, or for a value that never moved, there is none."""
     if not fit or fit[0] < 2:
         return np.zeros_like(model)
     _, (u, v), (uu, uv) = fit
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
-        return np.where(uu > 0, v + uv / uu * (model - u) - model, 0)
+        # An Ornstein-Uhlenbeck process has a = exp(-rate). A value that lay still and then moved is fitted a = 100.
+        slope = np.clip(uv / uu, 0, 1) if bounded else uv / uu
+        return np.where(uu > 0, v + slope * (model - u) - model, 0)
