@@ -4,7 +4,7 @@ ICME 2022."""
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,7 +28,6 @@ from netfl.training.setup import Setup
 from netfl.training.trainer import Trainer
 from netfl.training.vectors import moved
 
-Lesson = tuple[Tensor, Tensor, list[Tensor]]  # unlabelled samples, the teacher's answers, and each step's rows
 ADAM: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
@@ -37,6 +36,12 @@ ADAM: dict[str, Any] = {
     "amsgrad": False,
     "maximize": False,
 }
+
+
+class Lesson(NamedTuple):
+    unlabelled: Tensor
+    teacher: Tensor  # its probabilities for each
+    rows: list[Tensor]  # for each step
 
 
 class FedIc(Averaging):
@@ -139,8 +144,8 @@ class FedIc(Averaging):
                 gradient = list(torch.autograd.grad(loss, leaf))
             self._adam(state, "calibrating", [state["calibration"]], gradient)
         teacher = (_teacher(state["calibration"], outputs, features)[len(held) :] / self.temperature).softmax(1)
-        lesson = x[len(held) :].view(-1, *setup.net.shape), teacher, batches(len(teacher), self.unlabelled_batch)
-        return trained("distilling", lesson)
+        unlabelled = x[len(held) :].view(-1, *setup.net.shape)
+        return trained("distilling", Lesson(unlabelled, teacher, batches(len(teacher), self.unlabelled_batch)))
 
     def _loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Against labels, or against the teacher's probabilities. There it has the gradient of the divergence."""
@@ -151,10 +156,12 @@ class FedIc(Averaging):
         from torch.optim.adam import adam
 
         if name not in state:
-            state[name] = [[torch.zeros_like(w) for w in weights] for _ in range(2)], [torch.zeros(()) for _ in weights]
-        moments, steps = state[name]
+            state[name] = [(torch.zeros_like(w), torch.zeros_like(w), torch.zeros(())) for w in weights]
+        # A checkpoint gives them back on the processor.
+        state[name] = [(mean.to(w), square.to(w), n) for (mean, square, n), w in zip(state[name], weights, strict=True)]
+        means, squares, steps = map(list, zip(*state[name], strict=True))
         with torch.no_grad():
-            adam(weights, gradients, moments[0], moments[1], [], steps, foreach=False, lr=self.adam_lr, **ADAM)
+            adam(weights, gradients, means, squares, [], steps, foreach=False, lr=self.adam_lr, **ADAM)
 
 
 def _sets(setup: Setup) -> tuple[Tensor, Tensor]:
@@ -183,7 +190,8 @@ class _Tuning:
     def local_step(self, local: Local, batch: Batch, *more: Batch) -> None:
         gradients = local.gradient(batch)
         if self.lesson:
-            x, teacher, rows = *self.lesson[:2], self.lesson[2][local.step][None]
-            taught = local.gradient(Batch(x[rows], teacher[rows], x.new_ones(rows.shape), None))
+            rows = self.lesson.rows[local.step][None]
+            x, teacher = self.lesson.unlabelled[rows].to(batch.x), self.lesson.teacher[rows].to(batch.x)
+            taught = local.gradient(Batch(x, teacher, x.new_ones(rows.shape), None))
             gradients = [own.lerp(other, self.share) for own, other in zip(gradients, taught, strict=True)]
         self.step(local.weights, gradients)
