@@ -152,13 +152,13 @@ def test_older_summaries_get_their_bytes_to_the_target_from_the_curve(study, tmp
 
 def test_format_1_gets_a_report_that_replaces_an_earlier_one(tmp_path):
     (tmp_path / "figures").mkdir()
-    for name in ("sweep-1.png", "mine.png"):
+    for name in ("sweep-1.png", "accuracy_vs_mine.png"):
         (tmp_path / "figures" / name).touch()
     shutil.copytree(STORED, tmp_path / "=1+1")
     build([tmp_path / "=1+1", STORED], tmp_path)
     assert "=1+1: base ended with the best accuracy, 40.8%" in text_of(tmp_path)
     assert (tmp_path / "comparison.csv").read_text().splitlines()[1].startswith("\"'=1+1: base")
-    assert [(tmp_path / "figures" / name).exists() for name in ("sweep-1.png", "mine.png")] == [False, True]
+    assert [(tmp_path / "figures" / name).exists() for name in ("sweep-1.png", "accuracy_vs_mine.png")] == [False, True]
 
 
 def test_a_timing_only_sweep_gets_a_curve_and_a_heat_map(timeline, tmp_path):

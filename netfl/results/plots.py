@@ -30,7 +30,7 @@ def save(figure: Figure, stem: Path, **options: Any) -> None:
 def encode(figure: Figure, outlines: bool = False, **options: Any) -> dict[str, bytes]:
     """As PNG and as PDF, by suffix. With `outlines` the PDF embeds no font, which halves the whole cost."""
     png, pdf = io.BytesIO(), io.BytesIO()
-    figure.savefig(png, format="png", dpi=DPI, **options)
+    figure.savefig(png, format="png", dpi=DPI, pil_kwargs={"compress_level": 3}, **options)
     for text in figure.findobj(Text) if outlines else ():
         text.set_path_effects([Normal()])
     figure.savefig(pdf, format="pdf", dpi=DPI, metadata={"CreationDate": None}, **options)  # so that files repeat

@@ -17,8 +17,8 @@ from netfl.results.report.sources import read_sources
 from netfl.results.wording import answer, counted
 
 _OURS = re.compile(
-    r"(accuracy_vs_\w+|gains|time_breakdown|timeline|outcomes|devices|labels|staleness|client_accuracy"
-    r"|(sweep|tuning|neighbours|picks)-\d+)\.(png|pdf)"
+    r"(accuracy_vs_(time|rounds|bytes|energy)|gains|time_breakdown|timeline|outcomes|devices|labels|staleness"
+    r"|client_accuracy|(sweep|tuning|neighbours|picks)-\d+)\.(png|pdf)"
 )
 
 

@@ -50,6 +50,7 @@ def canvas(
     figure = Figure((WIDTH, whole))
     axes = figure.add_axes((left / WIDTH, bottom / whole, 1 - (left + 0.25) / WIDTH, height / whole))
     axes.set_axisbelow(True)
+    axes.set_title("", y=1)  # a title without a place has every label measured again
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     if rows:
