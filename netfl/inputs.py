@@ -82,7 +82,9 @@ class Inputs:
             parameters = set(module.parameters())
             reused = module is self.model or not parameters.isdisjoint(self._made)
             self._made = parameters
-            return Net(_copy(module) if reused else module, dataset, outputs if scenario.algorithm.virtual else None)
+            net = Net(_copy(module) if reused else module, dataset, outputs if scenario.algorithm.virtual else None)
+        net.shows_features = scenario.algorithm.needs_features or scenario.algorithm.overrides("losses")
+        return net
 
 
 def _copy(module: nn.Module) -> nn.Module:

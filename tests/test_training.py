@@ -108,6 +108,7 @@ def compare(build, rule, dtype, batches=(5, 5, 3, 5), lrs=(0.02,) * 4):
     with seeded(1):
         net = Net(build(), dataset)
         net.module.to(dtype)
+        net.shows_features = False
         size = len(net.initial.parameters)
         starts = [State(net.initial.parameters.to(dtype) + 0.01 * torch.randn(size), net.initial.buffers) for _ in lrs]
     reference = copy.deepcopy(net.module)

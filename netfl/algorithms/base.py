@@ -122,7 +122,10 @@ class Algorithm(Extensible):
         return not (self.virtual or self.python)
 
     def local_step(self, local: Local, batch: Batch, *more: Batch) -> None:
-        local.descend(self.losses(local, batch), batch)
+        if self.decorrelation or self.virtual or self.overrides("losses"):
+            local.descend(self.losses(local, batch), batch)
+        else:
+            local.plain_step(batch)
 
     def losses(self, local: Local, batch: Batch) -> Tensor:
         """`[clients, batch]`. A term of the whole batch is added to each of its samples."""

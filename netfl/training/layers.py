@@ -56,28 +56,37 @@ def backward(losses: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> Seque
     return _engine_run_backward((losses,), (weights,), False, False, tuple(inputs), True, accumulate_grad=False)
 
 
+def through(x: Tensor, slots: list[Slot], run: Sequence[DenseLayer]) -> list[Tensor]:
+    """The input of each layer, and then the output of the last."""
+    values = [x]
+    for weight, bias, rectified in run:
+        x = torch.bmm(x, slots[weight].value.mT)
+        if bias is not None:
+            x.add_(slots[bias].value.unsqueeze(1))
+        values.append(x.relu_() if rectified else x)
+    return values
+
+
+def back(dx: Any, values: list[Tensor], tape: Tape, run: Sequence[DenseLayer], to_input: bool) -> Tensor | None:
+    """The adjoint of `through`. It leaves the factors of the weights' gradients on the tape."""
+    for layer in reversed(run):
+        y = values.pop()
+        dy = torch.ops.aten.threshold_backward.default(dx, y, 0) if layer.rectified else dx.contiguous()
+        tape.factors.append((layer, values[-1].detach(), dy))
+        dx = torch.bmm(dy, tape.slots[layer.weight].value) if len(values) > 1 or to_input else None
+    return dx
+
+
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, token: Tensor, tape: Tape, run: Sequence[DenseLayer]) -> Tensor:
-        values = [x]
-        for weight, bias, rectified in run:
-            x = torch.bmm(x, tape.slots[weight].value.mT)
-            if bias is not None:
-                x.add_(tape.slots[bias].value.unsqueeze(1))
-            values.append(x.relu_() if rectified else x)
-        ctx.save_for_backward(*values)
+        ctx.save_for_backward(*(values := through(x, tape.slots, run)))
         ctx.tape, ctx.run = tape, run
-        return x
+        return values[-1]
 
     @staticmethod
     def backward(ctx: Any, dx: Any) -> tuple[Tensor | None, ...]:
-        values, (slots, _, factors) = list(ctx.saved_tensors), ctx.tape
-        for layer in reversed(ctx.run):
-            y = values.pop()
-            dy = torch.ops.aten.threshold_backward.default(dx, y, 0) if layer.rectified else dx.contiguous()
-            factors.append((layer, values[-1].detach(), dy))
-            dx = torch.bmm(dy, slots[layer.weight].value) if len(values) > 1 or ctx.needs_input_grad[0] else None
-        return dx, None, None, None
+        return back(dx, list(ctx.saved_tensors), ctx.tape, ctx.run, ctx.needs_input_grad[0]), None, None, None
 
 
 def dense(x: Tensor, tape: Tape, run: Sequence[DenseLayer]) -> Tensor:

@@ -1,14 +1,14 @@
 """A stack of clients in the middle of their local training, as a client's rule sees it."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from netfl.training.batches import Job
-from netfl.training.losses import Measure
+from netfl.training.losses import Measure, cross_entropy, cross_entropy_slope
 from netfl.training.optimizers import Optimizer
 from netfl.training.stacks import Stack
 
@@ -50,6 +50,7 @@ class Local:
     ) -> None:
         self._stack, self._optimizer, self._loss, self._references = stack, optimizer, loss, references
         self.jobs, self.setup, self.step = jobs, setup, 0
+        self._direct = loss.function is cross_entropy and not (reports or jobs[0].classes)
         self.features: Tensor  # of the latest forward pass
         self.moved_anchors: list[Tensor] | None = None
         self._sums = optimizer.lr.new_zeros(3, len(jobs)) if reports else None  # samples, losses, squared losses
@@ -99,6 +100,13 @@ class Local:
         """One step of the optimiser on each client's mean of the losses."""
         self._stack.backward(losses, batch.shares)
         self._optimizer.step()
+
+    def plain_step(self, batch: Batch) -> None:
+        """`descend` on the scenario's loss. For a small model, autograd would take half of the time."""
+        if self._direct and self._stack.shortcut(batch.x, partial(cross_entropy_slope, batch.y, batch.shares)):
+            self._optimizer.step()
+        else:
+            self.descend(self.losses(batch), batch)
 
     def gradient(self, batch: Batch) -> list[Tensor]:
         """Of the scenario's loss. The weights stay."""

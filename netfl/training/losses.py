@@ -56,6 +56,12 @@ def cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(outputs, labels, reduction="none")
 
 
+def cross_entropy_slope(labels: Tensor, weights: Tensor, outputs: Tensor) -> Tensor:
+    """The gradient of the weighted losses of `[clients, batch]` samples."""
+    weights = weights.unsqueeze(2)
+    return outputs.softmax(2).mul_(weights).scatter_add_(2, labels.unsqueeze(2), -weights)
+
+
 def sigmoid(outputs: Tensor, targets: Tensor) -> Tensor:
     """Against labels, or against a probability for each class."""
     if not targets.is_floating_point():

@@ -43,6 +43,7 @@ class Net:
         self._samples = torch.from_numpy(dataset.train.x[:SAMPLES])
         self.head: nn.Linear | None = None  # the dense layer that runs last
         self.feature_size: int | None = None  # the width of its input, if that is one vector a sample
+        self.shows_features = True  # which keeps the head from being fused with the layers before it
         self.tokens = False  # whether the module takes whole numbers
         self.shape, self.activations = self._probe(dataset, outputs)
         self.plan: Any = None  # how to stack it, or why not, once `make_stack` has worked that out

@@ -42,6 +42,13 @@ class Program:
         calls = [_taped(self._stacked(call), trainable) for call in trace.calls]
         self.calls = calls = _merged(calls, uses)
         self.per_sample = not any(REAL in call.inputs for call in calls)  # no dropout and no batch statistics
+        # A model that is nothing but dense layers on flat samples needs no autograd.
+        *before, last = calls
+        whole = last.outputs == (trace.scores,) and len(trace.shapes[trace.scores.index]) == 2
+        flat = [call.outputs[0] for call in before if call.function is _reshaped and call.inputs == [Value(0)]]
+        self.chain = (
+            _dense_run(last) if whole and len(flat) == len(before) and last.inputs[0] in (Value(0), *flat) else []
+        )
         self.draws = any(DRAWS in call.inputs for call in calls)
         # For one client, only dense layers and pooling beat the module itself.
         names = {call.name for call in trace.calls}

@@ -1,6 +1,6 @@
 """The client-by-client path, for any model at all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -100,6 +100,9 @@ class Single:
             if parameter.data_ptr() != slot.value.data_ptr():  # the module rebound it, as a max-norm constraint does
                 parameter.data = slot.value.copy_(parameter.detach()).view(parameter.shape)
             slot.accumulate(gradient)
+
+    def shortcut(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> bool:
+        return False
 
     def buffers(self) -> list[Tensor]:
         self._move_in()

@@ -1,12 +1,12 @@
 """The stacked path: many clients at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from netfl.training.layers import Slot, Tape, backward
+from netfl.training.layers import Slot, Tape, back, backward, through
 from netfl.training.net import Net, State, side_by_side
 from netfl.training.program import Program
 
@@ -51,6 +51,9 @@ class _Loaded:
         scores = values[trace.scores.index]
         return scores if scores.ndim == 3 else scores.unsqueeze(2)
 
+    def shortcut(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> bool:
+        return False
+
     def buffers(self) -> list[Tensor]:
         if not self._buffers:
             return [self._net.initial.buffers] * len(self._draws)
@@ -81,9 +84,18 @@ class Stacked(_Loaded):
 
     def backward(self, losses: Tensor, weights: Tensor) -> None:
         """No target changes until autograd has finished, since targets may be the weights."""
-        slots, token, factors = self._tape
-        gradients = backward(losses, weights, [token, *self._leaves.values()])
-        parts: list[tuple[int, Tensor | None]] = list(zip(self._leaves, gradients[1:], strict=True))
+        gradients = backward(losses, weights, [self._tape.token, *self._leaves.values()])
+        self._accumulate(list(zip(self._leaves, gradients[1:], strict=True)))
+
+    def shortcut(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> bool:
+        if run := self._program.chain:
+            values = through(x.flatten(2), self.slots, run)
+            back(slope(values[-1]), values, self._tape, run, to_input=False)
+            self._accumulate([])
+        return bool(run)
+
+    def _accumulate(self, parts: list[tuple[int, Tensor | None]]) -> None:
+        slots, _, factors = self._tape
         reached = set()
         for (weight, bias, _), x, dy in factors:
             slots[weight].target.baddbmm_(dy.mT, x, beta=1 if weight in reached else slots[weight].decay)

@@ -1,6 +1,6 @@
 """The two ways to hold clients' models during training. The training loop cannot tell them apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -35,6 +35,9 @@ class Stack(Protocol):
 
     def backward(self, losses: Tensor, weights: Tensor) -> None:
         """Add the gradient of the weighted sum of the losses to each slot's target."""
+
+    def shortcut(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> bool:
+        """Both passes without autograd, given the loss's gradient at the scores. False if the model needs autograd."""
 
     def buffers(self) -> list[Tensor]:
         """Each loaded client's buffers."""

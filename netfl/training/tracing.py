@@ -171,7 +171,11 @@ def _record(net: Net, batch: int) -> Trace:
     def keep_features(_: nn.Module, inputs: Any) -> None:
         recorder.trace.features = recorder.value(inputs[0])
 
-    hook = net.head.register_forward_pre_hook(keep_features) if net.head and net.feature_size else None
+    hook = (
+        net.head.register_forward_pre_hook(keep_features)
+        if net.head and net.feature_size and net.shows_features
+        else None
+    )
     try:
         with recorder:
             scores = net.module(x)

@@ -85,7 +85,7 @@ class Trainer:
         optimizer = make_optimizer(stack.slots, terms, [job.lr for job in jobs], self._training)
         local = Local(stack, optimizer, self._loss, jobs, self._references, self._setup, self._reports)
         draws = [jobs, *(self._redrawn(jobs, draw) for draw in range(1, rule.draws if rule else 1))]
-        step = partial(rule.local_step if rule else _descend, local)
+        step = partial(rule.local_step if rule else Local.plain_step, local)
         run = self._replayed.start(step, jobs[0].steps) if self._repeats(rule) else step
         for batches in zip(*(self._batches(each, optimizer.loss_scale) for each in draws), strict=True):
             if len(batches[0].x) < len(optimizer.lr):
@@ -113,16 +113,16 @@ class Trainer:
     def _batches(self, jobs: list[Job], scale: Tensor) -> Iterator[Batch]:
         noisy = [(i, job, self._draws.generator(job.seed, 0)) for i, job in enumerate(jobs) if job.noise]
         for step, (rows, shares, real) in enumerate(stacked_batches(jobs, scale, self._divisor)):
-            flat = rows.flatten()
-            x, y = self._x.index_select(0, flat).view(*rows.shape, -1), self._y.index_select(0, flat)
+            x, y = self._x.index_select(0, rows.flatten()).view(*rows.shape, *self._net.shape), self._y[rows]
             # A client draws for its own samples only, so that its numbers do not depend on who shares its stack.
-            sizes = [rows.shape[1]] * len(rows) if real is None else real.sum(1).tolist()
-            for i, job, rng in noisy:
-                if i < len(x):
-                    add_noise(x[i, : sizes[i]], job.noise, rng)
-            if self._training.augment:
-                self._augment(x, sizes, [self._draws.bits(job.seed, 0, step) for job in jobs])
-            yield Batch(x.view(*rows.shape, *self._net.shape), y.unflatten(0, rows.shape), shares, real)
+            if noisy or self._training.augment:
+                sizes = [rows.shape[1]] * len(rows) if real is None else real.sum(1).tolist()
+                for i, job, rng in noisy:
+                    if i < len(x):
+                        add_noise(x[i, : sizes[i]], job.noise, rng)
+                if self._training.augment:
+                    self._augment(x, sizes, [self._draws.bits(job.seed, 0, step) for job in jobs])
+            yield Batch(x, y, shares, real)
 
     def _augment(self, x: Tensor, sizes: list[int], seeds: list[int]) -> None:
         assert self._training.augment
@@ -131,10 +131,6 @@ class Trainer:
                 torch.default_generator.manual_seed(seed)
                 given = own[:size].view(size, *self._setup.split.dataset.shape)
                 given.copy_(augmented(self._training.augment.value, given.cpu()))
-
-
-def _descend(local: Local, batch: Batch) -> None:
-    local.descend(local.losses(batch), batch)
 
 
 def stack_width(net: Net, values: int) -> int:
