@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from netfl.errors import InputError
+from netfl.errors import InputError, RunsFailed
 
 if TYPE_CHECKING:
     from netfl.algorithms.base import Algorithm
@@ -13,7 +13,17 @@ if TYPE_CHECKING:
     from netfl.scenario.units import Duration
     from netfl.study import simulate
 
-__all__ = ["Algorithm", "DeviceModel", "Duration", "InputError", "Results", "Selection", "load_results", "simulate"]
+__all__ = [
+    "Algorithm",
+    "DeviceModel",
+    "Duration",
+    "InputError",
+    "Results",
+    "RunsFailed",
+    "Selection",
+    "load_results",
+    "simulate",
+]
 _HOMES = {
     "Algorithm": "algorithms.base",
     "DeviceModel": "devices.models",

@@ -55,7 +55,7 @@ class Checkpoints:
         self._store, self._every = store, settings.every
         self.tape = Recording(self._answered, self._replayed)
         self._next_host, self._mark = time.monotonic() + HOST_PERIOD_S, 0
-        if data := store.load():
+        if (data := store.load()) is not None:
             self._timeline, self.tape.answers, orders, self._restored = _unpacked(data)
             self.tape.ledger.restore(*orders)
 

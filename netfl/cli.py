@@ -40,7 +40,7 @@ def _plain_errors() -> Iterator[None]:
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
-def _read(scenario: Path, assignments: list[str] | None, timing_only: bool = False) -> "Work":
+def _read(scenario: Path, assignments: list[str] | None, timing_only: bool = False, device: str = "cpu") -> "Work":
     gc.disable()
     from netfl.inputs import Inputs
     from netfl.scenario.overrides import read_assignment
@@ -53,7 +53,7 @@ def _read(scenario: Path, assignments: list[str] | None, timing_only: bool = Fal
     with blame(scenario):
         overrides = dict(map(read_assignment, assignments or ()))
     study = read_study(scenario, overrides)
-    return Work(study, Inputs(study.files), timing_only)
+    return Work(study, Inputs(study.files), timing_only, device)
 
 
 @app.command()
@@ -63,12 +63,13 @@ def simulate(
     out: OutFolder = None,
     jobs: Annotated[int | None, typer.Option(metavar="N", help="Runs at a time. Default: one for each core.")] = None,
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")] = None,
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to train.")] = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the study in --out, or the latest.")] = False,
     timing_only: Annotated[bool, typer.Option("--timing-only", help="Run the clock without training.")] = False,
 ) -> None:
     """Run a scenario and write its results."""
     with _plain_errors():
-        work = _read(scenario, assignments, timing_only)
+        work = _read(scenario, assignments, timing_only, device)
         from netfl.results.progress import showing_progress
         from netfl.study.conduct import Conductor, Options
 

@@ -29,6 +29,7 @@ from netfl.protocols.world import World
 from netfl.results.record import Record, make_record
 from netfl.scenario.code import users_errors
 from netfl.scenario.schema import Scenario
+from netfl.training.gpu import processor
 from netfl.training.learner import TorchLearner
 from netfl.training.losses import measure
 from netfl.training.net import seeded
@@ -82,23 +83,21 @@ class Run:
             s.protocol.check_run(self.overlay, s.size, self.split.groups)
             if s.protocol.start == "independent" and self.setup.fresh(0).parameters.equal(self.net.initial.parameters):
                 raise InputError("needs a function that builds the model anew, with random weights", "protocol.start")
-        self._inputs, self.device, self._notes = inputs, processor(device), list[str]()
-        self._insists = device == "cuda"
+        self._inputs, self._device, self._notes = inputs, device, list[str]()
 
     def _use_gpu(self) -> None:
         """Only if a trial there gives the processor's numbers."""
         twin = self._inputs.net(self.scenario, self.split.dataset, self.seed)
         try:
-            setup = replace(self.setup, on_gpu=twin.move_to(self.device), _kept={})
+            setup = replace(self.setup, on_gpu=twin.move_to("cuda"), _kept={})
             ours, theirs = (self._learner(each, Tape()).trial() for each in (replace(self.setup, _kept={}), setup))
             agrees = all(torch.dist(a, b) <= GPU_TOLERANCE * a.norm() for a, b in zip(ours, theirs, strict=True))
             problem = "" if agrees else "a trial did not give the processor's numbers"
         except RuntimeError as error:
             problem = f"a trial failed with: {str(error).partition(chr(10))[0][:150]}"
-        if problem and self._insists:
+        if problem and self._device == "cuda":
             raise InputError(f"cuda cannot be used, since {problem}", "--device")
         if problem:
-            self.device = "cpu"
             self._notes.append(f"the GPU was not used, since {problem}")
         else:
             self.setup = setup
@@ -141,7 +140,7 @@ class Run:
         s, stop, learner = self.scenario, self.scenario.stop, None
         checkpoints = Checkpoints(store, s.checkpoint) if store and not self.timing_only else None
         if not self.timing_only:
-            if self.device != "cpu":
+            if processor(self._device) == "cuda":
                 self._use_gpu()
             learner = self._learner(self.setup, checkpoints.tape if checkpoints else Tape())
         referee = Referee(s.algorithm, self.setup, learner, self.fleet.group_name, TAKEN | {s.evaluation.column})
@@ -169,15 +168,6 @@ class Run:
                 world.clock.process(s.protocol.run(world))
             world.run()
         return make_record(s, world, self.setup, self.schedules, notes)
-
-
-def processor(device: str) -> str:
-    if device not in ("auto", "cpu", "cuda"):
-        raise InputError(f"must be auto, cpu or cuda, not {device!r}", "--device")
-    found = device != "cpu" and torch.cuda.is_available()
-    if device == "cuda" and not found:
-        raise InputError("cuda was asked for, but torch finds no GPU", "--device")
-    return "cuda" if found else "cpu"
 
 
 def _refuse_learned(s: Scenario) -> None:

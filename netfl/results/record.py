@@ -34,10 +34,6 @@ class Record:
     weights: dict[str, Tensor] | None
     details: dict[str, Any]  # for run.json
 
-    @property
-    def messages(self) -> pd.DataFrame:
-        return self.tables["messages"]
-
 
 def make_record(
     scenario: Scenario, world: World, setup: Setup, schedules: list[dict[str, Any]], notes: list[str]

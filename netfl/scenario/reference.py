@@ -3,20 +3,26 @@
 import inspect
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Set
 from typing import Any, get_args
 
+from netfl.algorithms import ALGORITHMS
 from netfl.data.sources import Data
 from netfl.devices.presets import PRESETS
+from netfl.inputs import Inputs
 from netfl.network.traces import Traced
+from netfl.run import Run
 from netfl.scenario.distributions import DISTRIBUTIONS
 from netfl.scenario.examples import examples
-from netfl.scenario.reading import StudyKeys
+from netfl.scenario.reading import StudyKeys, read_study
 from netfl.scenario.schema import shapes
-from netfl.scenario.settings import Kinds, Settings
+from netfl.scenario.settings import Extensible, Kinds, Settings
 from netfl.scenario.tune import Tune
 
 _TAGS = ("kind", "dist")
+_HEAD = ("| Key | Default | Meaning |", "|---|---|---|")
 
 
 def _all_shapes() -> dict[str, Any]:
@@ -36,7 +42,7 @@ def catalogue() -> str:
             lines += ["", path]
             for kind, cls in shape.classes.items():
                 lines.append(f"  {kind:<18}{_about(cls).replace('`', '')}")
-                if keys := [key for key in cls.model_fields if key not in _TAGS]:
+                if keys := [key for key in cls.model_fields if key not in _TAGS and (key != "python" or kind == key)]:
                     lines.append(f"{'':<20}keys: {', '.join(keys)}")
     return "\n".join(lines)
 
@@ -55,19 +61,53 @@ def page() -> str:
         if not isinstance(shape, Kinds):
             lines += _section(shape)
             continue
+        rows = Counter(row for cls in shape.classes.values() or [Extensible] for row in _rows(cls).items())
+        common = {row for row, kinds in rows.items() if kinds > 2 or row in _rows(Extensible).items()}
+        lines += ["", *_algorithms()] if path == "algorithm" else []
+        if common:
+            lines += [
+                "",
+                "Keys that several kinds share:" if shape.classes else "Your own.",
+                "",
+                *_HEAD,
+                *(row[1] for row in rows if row in common),
+            ]
         for kind, cls in shape.classes.items():
-            lines += ["", f'### `{shape.key} = "{kind}"`{" (default)" * (kind == shape.default)}', *_section(cls)]
+            title = f'### `{shape.key} = "{kind}"`{" (default)" * (kind == shape.default)}'
+            lines += ["", title, *_section(cls, common)]
     return "\n".join(lines)
 
 
-def _section(cls: type[Settings]) -> Iterator[str]:
-    yield from ("", _about(cls))
-    fields = {key: field for key, field in cls.model_fields.items() if key not in _TAGS}
-    if fields:
-        yield from ("", "| Key | Default | Meaning |", "|---|---|---|")
-    for key, field in fields.items():
+def _algorithms() -> Iterator[str]:
+    """Prices are those that a run is charged, here on an MLP in the second stage of a stream."""
+    tables = {"data": {"name": "digits"}, "model": "mlp", "devices": {"d": {"step_time": "1 s"}}, "stop": {"rounds": 1}}
+    study = read_study(tables)
+    setup = Run(study.variants[0].scenario, 0, Inputs(study.files), timing_only=True).setup
+    yield "Traffic is in models, down and up, for each task. A step is in plain steps. A pass is over all of a device's"
+    yield "samples, and a forward pass is a third. [Algorithms](algorithms.md) and [Aggregation](aggregation.md) say more."
+    yield from ("", "| Kind | Paper | Traffic | Step | Passes | State | Protocols |", "|---|---|---|---|---|---|---|")
+    for cls in ALGORITHMS:
+        algorithm = cls.model_validate({})
+        cost, paper = algorithm.total_cost(setup, 1), re.search(r"\(([A-Z][^()]*, \d{4})\)", _about(cls))
+        cells = f"{cost.down:g} / {cost.up:g}", f"{cost.step:.3g}", f"{cost.passes:.2g}", cls.keeps
+        yield f"| `{algorithm.kind}` | {paper[1] if paper else ''} | {' | '.join(cells)} | {', '.join(cls.protocols)} |"
+
+
+def _section(cls: type[Settings], common: Set[tuple[str, str]] = frozenset()) -> Iterator[str]:
+    rows = _rows(cls).items()
+    shared = ", ".join(f"`{key}`" for key, row in rows if (key, row) in common and key != "python")
+    yield from ("", _about(cls) + f" Shared keys: {shared}." * bool(shared))
+    if own := [row for key, row in rows if (key, row) not in common]:
+        yield from ("", *_HEAD, *own)
+
+
+def _rows(cls: type[Settings]) -> dict[str, str]:
+    rows = {}
+    for key, field in cls.model_fields.items():
         meaning = " ".join((field.description or "").split()).replace("|", "\\|")
-        yield f"| `{key}` | {'required' if field.is_required() else _shown(field.default)} | {meaning} |"
+        if key not in _TAGS:
+            rows[key] = f"| `{key}` | {'required' if field.is_required() else _shown(field.default)} | {meaning} |"
+    return rows
 
 
 def _shown(default: Any) -> str:

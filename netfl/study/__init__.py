@@ -25,6 +25,7 @@ def simulate(
     timing_only: bool = False,
     jobs: int | None = None,
     cluster: str | None = None,
+    device: str = "auto",
     resume: bool = False,
     callback: Callback | None = None,
 ) -> Results:
@@ -37,15 +38,16 @@ def simulate(
         overrides: dotted keys and their values, as `--set` takes them.
         model: replaces the scenario's model. A function that returns a module is called under each run's seed;
             a module is copied, so that every run starts from its weights.
-        data: replaces the scenario's data set: `(x, y)`, of which a fifth is held out, or `((x, y), (test_x, test_y))`.
+        data: replaces the scenario's data set: `(x, y)`, a torch Dataset, a `(train, test)` pair, or a list of clients.
         network: a networkx graph that replaces the scenario's.
         out: a new or empty folder. Default: `results/<scenario>/<timestamp>`.
         timing_only: run the clock without training.
         jobs: runs at a time, each in a process of its own. Default: one for each core.
         cluster: the address of a Dask scheduler, whose workers perform the runs.
+        device: `cuda` or `cpu`, for the training. `auto` takes a GPU if there is one.
         resume: go on with the study in `out`, or else with the scenario's latest.
         callback: called in this process with each evaluation: a row of `metrics`, its run's `folder`, and `tuning`.
     """
     study = read_study(scenario, overrides, {"model": "linear"} if model is not None else None)
-    work = Work(study, Inputs(study.files, model, data, network), timing_only)
+    work = Work(study, Inputs(study.files, model, data, network), timing_only, device)
     return load_results(Conductor(work, Options(out, jobs, cluster, resume, callback)).run())

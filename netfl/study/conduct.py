@@ -102,7 +102,9 @@ class Conductor:
         check_study(self._work)
         self._identities = identities(study, self._work.inputs)
         with ExitStack() as cleanup:
-            workers: Workers = Local(options.jobs) if options.cluster is None else Cluster(options.cluster, cleanup)
+            workers: Workers = (
+                Local(options.jobs, self._work.device) if options.cluster is None else Cluster(options.cluster, cleanup)
+            )
             folder = cleanup.enter_context(claimed(options.out, study.name, options.resume))
             ledger, chosen = Ledger(folder), list(range(len(study.variants)))
             ledger.check(self._entries(self._work, chosen, study.seeds))

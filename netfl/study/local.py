@@ -18,6 +18,7 @@ from joblib.externals.loky.backend import get_context
 
 from netfl.study.parcel import pack, unpack
 from netfl.study.work import Failed, Finished, Hear, Job, Work, perform
+from netfl.training.gpu import processor
 
 ORPHAN_CHECK_S = 0.1
 
@@ -25,11 +26,11 @@ ORPHAN_CHECK_S = 0.1
 class Local:
     """Shares this machine's cores between `jobs` runs at a time."""
 
-    def __init__(self, jobs: int | None) -> None:
+    def __init__(self, jobs: int | None, device: str) -> None:
         self._all = torch.get_num_threads()  # which OMP_NUM_THREADS sets
         self._cores = min(self._all, cpu_count())  # which a container's quota lowers
         # A fork starts at once. Any other worker imports torch for seconds, which a small study would feel.
-        self._forks = sys.platform == "linux" and not torch.cuda.is_available()
+        self._forks = processor(device) == "cpu" and sys.platform == "linux"
         self._jobs = jobs or (self._cores if self._forks else 1)
 
     def threads(self, runs: int) -> int:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+from threadpoolctl import ThreadpoolController
 
 from netfl.checkpoint import Unusable
 from netfl.errors import InputError
@@ -30,11 +30,13 @@ class Work:
     study: Study
     inputs: Inputs
     timing_only: bool = False
+    device: str = "cpu"
     validation: bool = False
     watched: bool = False  # whether anyone wants each evaluation
 
     def run(self, variant: int, seed: int) -> Run:
-        return Run(self.study.variants[variant].scenario, seed, self.inputs, self.timing_only, self.validation)
+        scenario = self.study.variants[variant].scenario
+        return Run(scenario, seed, self.inputs, self.timing_only, self.validation, self.device)
 
 
 class Job(NamedTuple):

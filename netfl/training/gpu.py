@@ -8,11 +8,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from netfl.errors import InputError
 from netfl.training.local import Batch
 from netfl.training.net import State
 
 WARM_STEPS = 2  # before a capture, in which libraries set up their workspaces
 LEAST_REPLAYS = 4  # below this a capture costs more than it saves
+
+
+def processor(device: str) -> str:
+    if device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"must be auto, cpu or cuda, not {device!r}", "--device")
+    found = device != "cpu" and torch.cuda.is_available()
+    if device == "cuda" and not found:
+        raise InputError("cuda was asked for, but torch finds no GPU", "--device")
+    return "cuda" if found else "cpu"
 
 
 def moved_to(device: torch.device, values: Sequence[Any]) -> list[Any]:

@@ -58,7 +58,9 @@ class Source:
             variant.study = self.title
             if by == "loss":
                 variant.problem = Problem("loss", "min", None)
-        measure = {"time_to_stay": STAY, "updates_to_target": UPDATES, "metric": FINAL}.get(by or "")
+        measure = {"time_to_stay": STAY, "updates_to_target": UPDATES, "bytes_to_target": BYTES, "metric": FINAL}.get(
+            by or ""
+        )
         return Comparison(variants, by=measure)
 
     def choice(self, variant: Variant) -> dict[str, Any]:

@@ -1,0 +1,60 @@
+"""What a stranger gets. `make test-release` runs these; pip needs its index, to fetch the build backend."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import netfl
+from netfl.scenario.reading import read_study
+
+ROOT = Path(__file__).parents[1]
+OFFLINE = ("digits", "synthetic", "fcube")
+pytestmark = pytest.mark.release
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
+    pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, package], check=True)
+
+    def run(*command):
+        installed = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.run(command, cwd=tmp_path, env=installed, check=True, capture_output=True, text=True).stdout
+
+    assert run(sys.executable, "-c", "import netfl; print(netfl.__file__)").startswith(str(site))
+    assert (site / "netfl/py.typed").exists()
+    run(site / "bin/netfl", "init", "stragglers")
+    assert "reached 90%" in run(site / "bin/netfl", "simulate", "stragglers.toml", "--set", "repeats=1")
+    assert len(list(tmp_path.glob("results/stragglers/*/report.html"))) == 1
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("scenarios/**/*.toml")), ids=lambda file: file.stem)
+def test_every_shipped_scenario_runs_in_short(file, tmp_path, no_report):
+    """Each variant at its first sweep point, for two rounds or a twentieth of its time. Random images stand in for a
+    data set that would be downloaded."""
+    document = tomllib.loads(file.read_text("utf-8")) | {"repeats": 1}
+    for table in (document, *document.get("variants", {}).values()):
+        if "sweep" in table:
+            table["sweep"] = {key: values[:1] for key, values in table["sweep"].items()}
+    if "tune" in document:
+        document["tune"]["repeats"] = 1
+    scenario = read_study(document).variants[0].scenario
+    short = {"stop.time": f"{scenario.stop.time / 20} s"} if scenario.stop.time else {}
+    if scenario.stop.rounds and not (scenario.channel and scenario.channel.allocation):
+        short["stop.rounds"] = min(2, *(v.scenario.stop.rounds or 2 for v in read_study(document).variants))
+    data, rng = None, np.random.default_rng(0)
+    if scenario.data.name not in OFFLINE:
+        data = rng.random((13_000, 16, 16), np.float32), rng.integers(10, size=13_000)
+    large = scenario.size > 100_000
+    summary = netfl.simulate(document, overrides=short, data=data, out=tmp_path, jobs=1, timing_only=large).summary
+    assert set(summary.stop_reason) <= {"time", "rounds", "accuracy"}
+    assert (summary.tasks > 0).all()
