@@ -72,7 +72,7 @@ class Inputs:
         with blame("model"), seeded(seed):
             module: Any = self.model
             if module is None:
-                module = scenario.model.build(dataset.shape, outputs)
+                module = scenario.model.module(dataset.shape, outputs)
             elif callable(module) and not isinstance(module, nn.Module):
                 with users_errors():
                     module = module()

@@ -12,7 +12,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from netfl.data.dataset import Samples, from_arrays
 from netfl.training.batches import Job, shuffled
 from netfl.training.losses import MEASURES
-from netfl.training.models import Cnn, LeNet, Linear, Mlp
+from netfl.training.models import Cnn, LeNet, Linear, Mlp, ResNet
 from netfl.training.net import Net, State, seeded
 from netfl.training.settings import CosineDecay, ExponentialDecay, InverseDecay, StepDecay, Training
 from netfl.training.stacks import why_unstackable
@@ -180,3 +180,9 @@ def test_parameter_counts_are_the_published_ones(model, count):
 )
 def test_schedules(schedule, updates, scale):
     assert schedule.scale(updates) == pytest.approx(scale)
+
+
+@pytest.mark.parametrize("model", [Mlp(hidden=[9], projection=5), ResNet(depth=8, width=2, projection=5)])
+def test_a_projection_head_gives_the_features(model):
+    dataset = from_arrays((np.zeros((20, *SHAPE)), np.arange(20) % CLASSES))
+    assert Net(model.module(SHAPE, CLASSES), dataset).feature_size == 5

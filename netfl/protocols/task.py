@@ -250,13 +250,14 @@ class Probe(Task):
 
     is_probe = True
 
-    def __init__(self, server: "Desk", device: int, one_batch: bool) -> None:
-        super().__init__(server, device)
+    def __init__(self, server: "Desk", device: int, one_batch: bool, probe: "tuple[Handle] | None" = None) -> None:
+        self._has_model = probe is not None
+        super().__init__(server, device, probe)
         self._scored = self._work.batch.item(device) if one_batch else None
         self.passes = FORWARD * (self._scored or self.samples) / self.samples
 
     def _download(self, models: float) -> Transfer:
-        return super()._download(models or 1)
+        return super()._download(0 if self._has_model else models or 1)
 
     def order_training(self) -> None:
         self.result = self._world.learner.loss(self.received, self.device, self.stage, self._scored)

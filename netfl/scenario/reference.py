@@ -84,7 +84,7 @@ def _algorithms() -> Iterator[str]:
     study = read_study(tables)
     setup = Run(study.variants[0].scenario, 0, Inputs(study.files), timing_only=True).setup
     yield "Traffic is in models, down and up, for each task. A step is in plain steps. A pass is over all of a device's"
-    yield "samples, and a forward pass is a third. [Algorithms](algorithms.md) and [Aggregation](aggregation.md) say more."
+    yield "samples; a forward pass is a third. See [Algorithms](algorithms.md) and [Aggregation](aggregation.md)."
     yield from ("", "| Kind | Paper | Traffic | Step | Passes | State | Protocols |", "|---|---|---|---|---|---|---|")
     for cls in ALGORITHMS:
         algorithm = cls.model_validate({})

@@ -67,6 +67,8 @@ class Scenario(Settings):
             self._check_stream()
         if self.stop.at_target and math.isnan(self.evaluation.aim):
             raise InputError("needs evaluation.target", "stop.at_target")
+        if self.algorithm.virtual and self.data.task == "regression":
+            raise InputError("needs labels, which regression lacks", "algorithm.virtual")
         if self.stop.accuracy and self.data.task == "regression":
             raise InputError("has no meaning for regression; set evaluation.target and stop.at_target", "stop.accuracy")
         every = self.evaluation.every

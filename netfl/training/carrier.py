@@ -53,9 +53,8 @@ class Carrier:
 
     def _flat(self, sent: Sent) -> tuple[Values, list[int]]:
         """All the vectors of a message in a row, and the sizes of its tensors."""
-        vectors, whole = (sent.parameters, *sent.extra), len(sent.parameters)
-        sizes = [size for v in vectors for size in (*self._sizes, len(v) - whole) if size]
-        return (torch.cat(vectors) if sent.extra else sent.parameters).numpy(), sizes
+        vectors = [vector[: len(sent.parameters)] for vector in (sent.parameters, *sent.extra)]
+        return (torch.cat(vectors) if sent.extra else sent.parameters).numpy(), [*self._sizes] * len(vectors)
 
     def _compressed(self, key: Key, compression: Compression, x: Values, sizes: list[int]) -> Values:
         if not np.isfinite(x).all():
@@ -99,7 +98,9 @@ class Carrier:
 
 
 def _holding(sent: Sent, values: Values) -> Sent:
-    parameters, *extra = torch.from_numpy(values).split([len(vector) for vector in (sent.parameters, *sent.extra)])
+    """What an extra vector holds past the parameters are another model's buffers, which arrive exactly."""
+    parameters, *heads = torch.from_numpy(values).split(whole := len(sent.parameters))
+    extra = (torch.cat([head, vector[whole:]]) for head, vector in zip(heads, sent.extra, strict=True))
     return sent._replace(parameters=parameters, extra=tuple(extra))
 
 

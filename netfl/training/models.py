@@ -25,8 +25,24 @@ class ModelSettings(Settings):
     def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
         raise NotImplementedError
 
+    def module(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        return self.build(shape, outputs)
 
-class Linear(ModelSettings):
+
+class BuiltIn(ModelSettings):
+    projection: Annotated[Count, Field(le=10_000)] | None = None
+    """MOON's projection head: before the last layer come a dense layer, a ReLU, and a dense layer of this width."""
+
+    def module(self, shape: tuple[int, ...], outputs: int) -> nn.Module:
+        module = self.build(shape, outputs)
+        if self.projection:
+            assert isinstance(module, nn.Sequential)
+            width = module.pop(-1).weight.shape[1]  # type: ignore[index]
+            module.extend([*_dense(width, width, self.projection), *_dense(self.projection, outputs)])
+        return module
+
+
+class Linear(BuiltIn):
     """Softmax regression."""
 
     kind: Literal["linear"] = "linear"
@@ -35,7 +51,7 @@ class Linear(ModelSettings):
         return nn.Sequential(*_dense(math.prod(shape), outputs))
 
 
-class Mlp(ModelSettings):
+class Mlp(BuiltIn):
     """Dense layers with ReLU."""
 
     kind: Literal["mlp"] = "mlp"
@@ -48,7 +64,7 @@ class Mlp(ModelSettings):
         return nn.Sequential(*_dense(math.prod(shape), *self.hidden, outputs, norm=self.norm == "batch"))
 
 
-class LeNet(ModelSettings):
+class LeNet(BuiltIn):
     """5x5 convolutions of 6 and 16 channels with pooling, then dense 120 and 84: 44,426 parameters on MNIST."""
 
     kind: Literal["lenet"] = "lenet"
@@ -57,7 +73,7 @@ class LeNet(ModelSettings):
         return _convolutional(shape, (6, 16), 0, (120, 84, outputs))
 
 
-class Cnn(ModelSettings):
+class Cnn(BuiltIn):
     """McMahan's CNN: padded 5x5 convolutions of 32 and 64 channels, then dense 512: 1,663,370 parameters on MNIST."""
 
     kind: Literal["cnn"] = "cnn"
@@ -66,7 +82,7 @@ class Cnn(ModelSettings):
         return _convolutional(shape, (32, 64), 2, (512, outputs))
 
 
-class ResNet(ModelSettings):
+class ResNet(BuiltIn):
     """He et al.'s ResNet for CIFAR, with projection shortcuts: 272,474 parameters on CIFAR-10."""
 
     kind: Literal["resnet"] = "resnet"
