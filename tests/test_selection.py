@@ -161,6 +161,17 @@ def test_fedcor_pays_for_its_warm_up_and_its_trial_rounds():
     assert record.summary["updates"] == 10
 
 
+def test_a_device_downloads_the_servers_model_once_a_round_however_often_it_is_asked():
+    class Asking(netfl.Selection):
+        def prepare(self, devices, pool):
+            yield from pool.probe(devices)
+            yield from pool.probe(devices, model=(yield from pool.trial(devices)))
+            yield from pool.probe(devices)
+
+    tasks = run(Asking, rounds=2, algorithm="scaffold").tasks  # which sends two vectors
+    assert tasks.bytes_down.tolist() == [2e6, 0, 2e6, 0, 0] * 2
+
+
 def test_a_trial_is_the_plain_mean_and_changes_nothing():
     class Trying(netfl.Selection):
         def prepare(self, devices, pool):

@@ -198,7 +198,6 @@ RESUMED = {
     "glfc": {"algorithm": {"kind": "glfc", "memory": 6}, "protocol": {"clients_per_round": 3, "selection": "oort"}},
     "noisy": {
         "algorithm": "glfc",
-        "model": MLP,
         "channel": {"erasure": 0.01, "code": "none", "bits": 8, "downlink": True},
     },
     "async": {"algorithm": {"kind": "fedbuff", "buffer": 3, "weights": "js"}, "protocol": "async"},

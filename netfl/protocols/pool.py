@@ -44,7 +44,7 @@ class Pool:
         self._reports: dict[int, Mapping[str, float]] = {}
         self._unread: dict[int, tuple[Handle, int]] = {}
         self._rounds: Rounds | None = None
-        self._probed: dict[int, tuple[Handle, Handle]] = {}  # in this round: what was sent, and what arrived
+        self._probed: dict[int, tuple[int, Handle, Handle]] = {}  # in this round: stage, sent and received
         self._declared: tuple[Workload, NDArray[np.float64]] | None = None
 
     def begin(self, rng: np.random.Generator, wanted: int, rounds: "Rounds | None") -> None:
@@ -53,9 +53,11 @@ class Pool:
         self.asked, self._probed = False, {}
 
     def copy_at(self, device: int) -> tuple[Handle] | None:
-        """What a probe has left on the device, unless the server now sends something else."""
-        probe = self._probed.get(device)
-        return (probe[1],) if probe and probe[0] is self.server.rule.send(self.server) else None
+        """What a probe has left on the device, unless a new stage has changed what the server sends."""
+        if device not in self._probed:
+            return None
+        stage, sent, received = self._probed[device]
+        return (received,) if stage == self.server.stage or sent is self.server.rule.send(self.server) else None
 
     @property
     def time_s(self) -> float:
@@ -155,14 +157,17 @@ class Pool:
         server, own = self.server, self.server.model
         assert self._rounds
         server.model = own if model is None else model
-        probes: list[Task] = [Probe(server, device, one_batch) for device in self._ask(devices)]
+        probes: list[Task] = [
+            Probe(server, device, one_batch, self.copy_at(device) if model is None else None)
+            for device in self._ask(devices)
+        ]
         server.model = own
         answers = yield from self._rounds.collect(server, probes)
         losses = dict(
             zip((task.device for task in answers), self.values([task.result for task in answers]), strict=True)
         )
         if model is None:
-            self._probed |= {task.device: (task.base, task.received) for task in answers}
+            self._probed |= {task.device: (task.stage, task.base, task.received) for task in answers}
         yield from self._discard(answers)
         return losses
 
