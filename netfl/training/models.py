@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, cast
 
 import torch
 from pydantic import Field, model_validator
@@ -37,7 +37,7 @@ class BuiltIn(ModelSettings):
         module = self.build(shape, outputs)
         if self.projection:
             assert isinstance(module, nn.Sequential)
-            width = module.pop(-1).weight.shape[1]  # type: ignore[index]
+            width = cast(nn.Linear, module.pop(-1)).in_features
             module.extend([*_dense(width, width, self.projection), *_dense(self.projection, outputs)])
         return module
 
