@@ -12,7 +12,7 @@ from netfl.algorithms.decorrelation import correlation
 from netfl.algorithms.views import Server, Update
 from netfl.algorithms.virtual import Virtual
 from netfl.data.dataset import Ints
-from netfl.engine.learner import Cost, Work
+from netfl.engine.learner import Cost, TaskView
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.scenario.settings import Extensible
@@ -182,7 +182,7 @@ class Algorithm(Extensible):
         return server.model + total
 
     def aggregate(
-        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+        self, model: Order[State], tasks: Sequence[TaskView], updates: Sequence[Update], server: Server
     ) -> Order[State]:
         """Order `combine` and `step`. Buffers take the weighted mean."""
         total = weighted_sum(model, [task.result for task in tasks], [update.weight for update in updates])

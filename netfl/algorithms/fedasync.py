@@ -9,7 +9,7 @@ from pydantic import Field
 from netfl.algorithms.base import Algorithm, Mu
 from netfl.algorithms.staleness import Polynomial, Staleness
 from netfl.algorithms.views import Server, Update
-from netfl.engine.learner import Work
+from netfl.engine.learner import TaskView
 from netfl.engine.orders import Order
 from netfl.training.batches import Delta
 from netfl.training.net import State
@@ -33,7 +33,7 @@ class FedAsync(Algorithm):
         return [self.alpha * self.staleness(update.staleness) for update in updates]
 
     def aggregate(
-        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+        self, model: Order[State], tasks: Sequence[TaskView], updates: Sequence[Update], server: Server
     ) -> Order[State]:
         (task,), (update,) = tasks, updates
         return Order(partial(_mix_in, update.weight), model, task.base, task.result)

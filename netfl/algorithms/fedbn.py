@@ -10,7 +10,7 @@ from netfl.algorithms.averaging import Averaging
 from netfl.algorithms.base import SYNC
 from netfl.algorithms.views import Server, Update
 from netfl.algorithms.weights import ByValidation
-from netfl.engine.learner import Cost, Work
+from netfl.engine.learner import Cost, TaskView
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.training.batches import Delta
@@ -49,7 +49,7 @@ class FedBn(Averaging):
         )
 
     def aggregate(
-        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+        self, model: Order[State], tasks: Sequence[TaskView], updates: Sequence[Update], server: Server
     ) -> Order[State]:
         net = server.setup.net
         return Order(

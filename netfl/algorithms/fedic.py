@@ -15,7 +15,7 @@ from torch.nn import functional
 from netfl.algorithms.averaging import Averaging, ServerStep
 from netfl.algorithms.base import SYNC
 from netfl.algorithms.views import Server, Update
-from netfl.engine.learner import FORWARD, Work
+from netfl.engine.learner import FORWARD, TaskView
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.scenario.settings import Count, Fraction, Positive
@@ -104,7 +104,7 @@ class FedIc(Averaging):
         return super().server_samples(updates, setup) + tuning
 
     def aggregate(
-        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+        self, model: Order[State], tasks: Sequence[TaskView], updates: Sequence[Update], server: Server
     ) -> Order[State]:
         mean = super().aggregate(model, tasks, updates, server)
         if not self.server_steps:

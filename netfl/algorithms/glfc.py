@@ -18,7 +18,7 @@ from netfl.algorithms.averaging import Averaging
 from netfl.algorithms.base import SYNC
 from netfl.algorithms.views import Server, Update
 from netfl.data.dataset import Ints
-from netfl.engine.learner import FORWARD, Cost, Work
+from netfl.engine.learner import FORWARD, Cost, TaskView
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.scenario.settings import NonNegative, Whole
@@ -134,7 +134,7 @@ class Glfc(Averaging):
         return (losses * missed / group_mean.clamp(min=1e-30) + MEASURES["sigmoid"].each(outputs, targets)) / 2
 
     def aggregate(
-        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+        self, model: Order[State], tasks: Sequence[TaskView], updates: Sequence[Update], server: Server
     ) -> Order[State]:
         reports: list[Order[Any]] = [Order(lambda update: update.report, task.result) for task in tasks]
         return Order(partial(_judged, server), super().aggregate(model, tasks, updates, server), *reports)

@@ -14,7 +14,7 @@ from torch import nn
 from netfl.algorithms.base import SYNC, Algorithm, shares
 from netfl.algorithms.views import Server, Update
 from netfl.data.dataset import Ints
-from netfl.engine.learner import Cost, Work
+from netfl.engine.learner import Cost, TaskView
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.scenario.distributions import Floats
@@ -76,7 +76,7 @@ class Pfnm(Algorithm):
         return shares([1] * len(updates))
 
     def aggregate(
-        self, model: Order[State], tasks: Sequence[Work], updates: Sequence[Update], server: Server
+        self, model: Order[State], tasks: Sequence[TaskView], updates: Sequence[Update], server: Server
     ) -> Order[State]:
         counts = server.setup.split.label_counts(task.device for task in tasks)
         return Order(partial(self._fused, counts, server), model, *(task.result for task in tasks))

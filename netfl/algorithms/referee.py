@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from netfl.algorithms.base import Algorithm
 from netfl.algorithms.views import Server, Update
-from netfl.engine.learner import Handle, Holder, NeedsTraining, Work
+from netfl.engine.learner import Handle, Holder, NeedsTraining, TaskView
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.training.learner import TorchLearner
@@ -32,7 +32,7 @@ class Referee:
         self.group_of = group_of
         self._own = set(filter(algorithm.overrides, HOOKS))
         self.updates_per_step, self.surveys = algorithm.updates_per_step, algorithm.surveys
-        self.may_withhold = bool(self._own & {"uploads", "accept"})
+        self.judges_each = bool(self._own & {"uploads", "accept"})
         self.logged: dict[str, float] = {}
         self.memory: dict[str, Any] = {"state": {}, "draws": 0}
         self._state_is_whole = not self._own & {"send", "combine", "step", "aggregate"}  # even without training
@@ -93,20 +93,20 @@ class Referee:
             raise InputError(f"steps must return 1 to {MOST_STEPS:,}, not {steps}", "algorithm")
         return steps
 
-    def uploads(self, task: Work, server: Holder) -> bool:
+    def uploads(self, task: TaskView, server: Holder) -> bool:
         return "uploads" not in self._own or self._ask("uploads", _decision, Update(self, task), self._view(server))
 
-    def accept(self, task: Work, server: Holder) -> bool:
+    def accept(self, task: TaskView, server: Holder) -> bool:
         return "accept" not in self._own or self._ask("accept", _decision, Update(self, task), self._view(server))
 
-    def wait(self, tasks: Sequence[Work], server: Holder) -> float:
+    def wait(self, tasks: Sequence[TaskView], server: Holder) -> float:
         if "wait" not in self._own:
             return math.inf if len(tasks) < self.updates_per_step else 0
         if not (seconds := self._ask("wait", float, [Update(self, task) for task in tasks], self._view(server))) >= 0:
             raise InputError(f"wait must return seconds, from 0 to infinity, not {seconds}", "algorithm")
         return seconds
 
-    def weigh(self, tasks: Sequence[Work], server: Holder) -> list[float]:
+    def weigh(self, tasks: Sequence[TaskView], server: Holder) -> list[float]:
         self._together = [task.result for task in reversed(tasks)]
         try:
             weights = self._ask("weigh", _floats, [Update(self, task) for task in tasks], self._view(server))
@@ -119,7 +119,7 @@ class Referee:
             raise InputError(f"weigh returned {len(weights)} weights for {len(tasks)} updates", "algorithm")
         return weights
 
-    def aggregate(self, tasks: Sequence[Work], weights: Sequence[float], server: Holder) -> Handle:
+    def aggregate(self, tasks: Sequence[TaskView], weights: Sequence[float], server: Holder) -> Handle:
         if not self._learner:
             return None
         view = self._view(server)

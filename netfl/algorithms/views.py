@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from netfl.engine.learner import Handle, Work
+from netfl.engine.learner import Handle, TaskView
 from netfl.engine.time import SECOND
 from netfl.errors import InputError
 from netfl.scenario.settings import check_name
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Update:
     __slots__ = ("_base", "_referee", "_result", "_task", "weight")
 
-    def __init__(self, referee: "Referee", task: Work, weight: float = 0.0) -> None:
+    def __init__(self, referee: "Referee", task: TaskView, weight: float = 0.0) -> None:
         self._referee, self._task, self._base, self._result, self.weight = referee, task, task.base, task.result, weight
 
     @property

@@ -58,7 +58,7 @@ class Virtual(Settings):
         seeds = np.array([job.seed for job in local.jobs[:clients]], np.uint64)[:, None]
         bits = setup.stream("virtual batches").bits(seeds, local.step, np.arange(size, dtype=np.uint64))
         rows = torch.from_numpy((bits % len(virtual)).astype(np.int64))
-        labels, real = rows % classes, batch.mask > 0
+        labels, real = (rows % classes).to(batch.y), batch.mask > 0
         both = torch.cat([real, real], 1)
         joined = torch.cat([batch.x, virtual[rows].to(batch.x)], 1)
         outputs, virtual_outputs = local.forward(joined, None if batch.real is None else both).split(size, 1)

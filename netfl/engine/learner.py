@@ -23,7 +23,7 @@ class Score(NamedTuple):
     diverged: bool = False
 
 
-class Work(Protocol):
+class TaskView(Protocol):
     """A task, as the arithmetic sees it."""
 
     device: int
@@ -71,16 +71,16 @@ class Rule(Protocol):
 
     updates_per_step: int
     surveys: bool
-    may_withhold: bool
+    judges_each: bool  # it looks at each update on its own, before the others have come
 
     def surveyed(self, losses: Mapping[int, float], server: Holder) -> None: ...
     def send(self, server: Holder) -> Handle: ...
     def steps(self, device: int, planned: int, server: Holder) -> int: ...
-    def uploads(self, task: Work, server: Holder) -> bool: ...
-    def accept(self, task: Work, server: Holder) -> bool: ...
-    def wait(self, tasks: Sequence[Work], server: Holder) -> float: ...
-    def weigh(self, tasks: Sequence[Work], server: Holder) -> list[float]: ...
-    def aggregate(self, tasks: Sequence[Work], weights: Sequence[float], server: Holder) -> Handle: ...
+    def uploads(self, task: TaskView, server: Holder) -> bool: ...
+    def accept(self, task: TaskView, server: Holder) -> bool: ...
+    def wait(self, tasks: Sequence[TaskView], server: Holder) -> float: ...
+    def weigh(self, tasks: Sequence[TaskView], server: Holder) -> list[float]: ...
+    def aggregate(self, tasks: Sequence[TaskView], weights: Sequence[float], server: Holder) -> Handle: ...
     def server_samples(self, updates: int) -> float: ...
     def measure(self, model: Handle) -> dict[str, float]: ...
 
@@ -98,14 +98,14 @@ class Learner:
         """The common initial model, or one of a device's own."""
         return None
 
-    def train(self, model: Handle, task: Work) -> Handle:
+    def train(self, model: Handle, task: TaskView) -> Handle:
         """Order a task's local training. The result is an update."""
         return None
 
-    def computed(self, task: Work) -> None:
+    def computed(self, task: TaskView) -> None:
         """The device's private state changes now."""
 
-    def settle(self, task: Work, accepted: bool) -> None:
+    def settle(self, task: TaskView, accepted: bool) -> None:
         """The state that the device keeps in step with the server's changes now, or never."""
 
     def loss(self, model: Handle, device: int, stage: int, samples: int | None = None) -> Handle:

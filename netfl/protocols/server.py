@@ -126,10 +126,10 @@ class Server(Desk):
         self.pool.server = self
         self.open: list[Task] = []  # of the round at hand
         self._protocol, self._aggregation_ticks = protocol, ticks(protocol.aggregation_time)
-        self.may_withhold = self.rule.may_withhold or protocol.selection.may_withhold
+        self.judges_each = self.rule.judges_each or protocol.selection.may_withhold
 
     def withholds(self, task: Task) -> bool:
-        return self.may_withhold and not (self.rule.uploads(task, self) and self.pool.uploads(task))
+        return self.judges_each and not (self.rule.uploads(task, self) and self.pool.uploads(task))
 
     def receive(self, task: Task) -> bool:
         """Whether an ended task has brought an update to apply."""

@@ -94,7 +94,7 @@ class Rounds(Served):
             )
             for index in rng.permutation(len(tasks))[round(len(tasks) * (1 - self.straggler_share)) :]:
                 tasks[index].straggle(rng.random(), dropped=self.stragglers != "partial")
-        if server.may_withhold:  # the server will ask about each in turn, and they had better be trained together
+        if server.judges_each:  # the server will ask about each in turn, and they had better be trained together
             for task in tasks:
                 task.order_training()
         return tasks

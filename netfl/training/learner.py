@@ -14,7 +14,7 @@ from torch import Tensor
 from netfl.algorithms.base import Algorithm
 from netfl.devices.workload import Workload
 from netfl.engine.goals import Evaluation
-from netfl.engine.learner import Learner, Parcel, Score, Work
+from netfl.engine.learner import Learner, Parcel, Score, TaskView
 from netfl.engine.orders import Order, resolve
 from netfl.engine.tape import Tape
 from netfl.scenario.distributions import Floats
@@ -81,7 +81,7 @@ class TorchLearner(Learner):
         kept = self._private.get(device), self._paired.get(device)
         return Client(setup, self.ask, model, self._initial, job, device, stage, kept, self.told)
 
-    def train(self, model: Order[State], task: Work) -> Order[Delta]:
+    def train(self, model: Order[State], task: TaskView) -> Order[Delta]:
         client = self.client(model, task.device, task.stage, task.number, task.steps, task.accepted)
         update = self._algorithm.work(client)
         if client.private is not None or client.paired is not None:
@@ -96,11 +96,11 @@ class TorchLearner(Learner):
         update = resolve(client.descend(rows=rows, rule=None, lr=min(client.job.lr, 0.01)))
         return update.parameters, self.setup.forward.outputs([self.setup.net.initial], x)
 
-    def computed(self, task: Work) -> None:
+    def computed(self, task: TaskView) -> None:
         if new := self._open.get((task.device, task.number)):
             self._commit(self._private, task.device, new[0])
 
-    def settle(self, task: Work, accepted: bool) -> None:
+    def settle(self, task: TaskView, accepted: bool) -> None:
         if (new := self._open.pop((task.device, task.number), None)) and accepted:
             self._commit(self._paired, task.device, new[1])
 
