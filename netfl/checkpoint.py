@@ -7,9 +7,10 @@ and a hash of the timeline. It is one safetensors file with a JSON header, so lo
 import json
 import time
 import warnings
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from hashlib import sha256
 from typing import Any, Protocol
 
@@ -29,6 +30,9 @@ FORMAT = 1
 HOST_PERIOD_S = 60
 HOST_SHARE = 0.05  # of the host's time, at most, for checkpoints that nobody asked for
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "State": State._make, "Delta": Delta._make}
+
+_DICTS: dict[str, Any] = {cls.__name__: cls for cls in (dict, Counter, OrderedDict)}
+_DICTS |= {f"defaultdict({cls.__name__})": partial(defaultdict, cls) for cls in (int, float, list, dict, set, deque)}
 
 
 class Checkpoint(Settings):
@@ -99,6 +103,12 @@ class Checkpoints:
         self._next_host = (end := time.monotonic()) + max(HOST_PERIOD_S, (end - start) / HOST_SHARE)
 
 
+def _sort_of_dict(node: dict[Any, Any]) -> str:
+    if isinstance(node, defaultdict):
+        return f"defaultdict({getattr(node.default_factory, '__name__', '')})"
+    return type(node).__name__
+
+
 def _packed(tree: Any) -> bytes:
     tensors: dict[str, torch.Tensor] = {}
     names: dict[int, str] = {}  # what is shared is stored once, and shared again
@@ -114,8 +124,8 @@ def _packed(tree: Any) -> bytes:
                 tensor = torch.from_numpy(node.copy()) if isinstance(node, np.ndarray) else node.detach().cpu()
                 tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
             return {"array" if isinstance(node, np.ndarray) else "tensor": names[id(node)]}
-        if type(node) is dict:
-            return {"dict": [encoded(part) for pair in node.items() for part in pair]}
+        if isinstance(node, dict) and (kind := _sort_of_dict(node)) in _DICTS:
+            return {kind: [encoded(part) for pair in node.items() for part in pair]}
         if type(node) is deque:
             return {"deque": [node.maxlen, *map(encoded, node)]}
         if type(node).__name__ in _SEQUENCES:
@@ -147,6 +157,8 @@ def _unpacked(data: bytes) -> Any:
             return np.dtype(parts[0]).type(parts[1])
         if kind == "deque":
             return deque(parts[1:], parts[0])
-        return dict(zip(parts[::2], parts[1::2], strict=True)) if kind == "dict" else _SEQUENCES[kind](parts)
+        return (
+            _DICTS[kind](dict(zip(parts[::2], parts[1::2], strict=True))) if kind in _DICTS else _SEQUENCES[kind](parts)
+        )
 
     return decoded(tree)

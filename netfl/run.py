@@ -28,7 +28,9 @@ from netfl.protocols.server import Served
 from netfl.protocols.world import World
 from netfl.results.record import Record, make_record
 from netfl.scenario.code import users_errors
+from netfl.scenario.fingerprint import describe
 from netfl.scenario.schema import Scenario
+from netfl.scenario.settings import KEEP_STATE, Extensible
 from netfl.training.gpu import processor
 from netfl.training.learner import TorchLearner
 from netfl.training.losses import measure
@@ -109,10 +111,10 @@ class Run:
     def _set_up(self, inputs: Inputs) -> None:
         s, dataset = self.scenario, self.split.dataset
         with under("training.loss"):
-            loss = measure(s.training.loss or "cross-entropy", dataset, dataset.outputs, differentiable=True)
+            loss = measure(s.training.loss or "cross-entropy", dataset, is_loss=True)
         with under("evaluation.metric"):
             metric = s.evaluation.metric or "accuracy"
-            self._metric = loss if metric == "loss" else measure(metric, dataset, dataset.outputs)
+            self._metric = loss if metric == "loss" else measure(metric, dataset)
         if s.training.augment:
             with under("training.augment"), users_errors(), seeded(0):
                 augmented(s.training.augment.value, torch.tensor(dataset.train.x[:2]).view(-1, *dataset.shape))
@@ -128,6 +130,7 @@ class Run:
     def _workload(self, stage: int, flop: float, size: int) -> Workload:
         s = self.scenario
         samples = s.algorithm.samples(self.setup, stage)
+        samples.flags.writeable = False  # users' code sees it
         return Workload(samples, *s.training.batches(samples), flop, size, s.algorithm.total_cost(self.setup, stage))
 
     def execute(
@@ -145,7 +148,14 @@ class Run:
             learner = self._learner(self.setup, checkpoints.tape if checkpoints else Tape())
         referee = Referee(s.algorithm, self.setup, learner, self.fleet.group_name, TAKEN | {s.evaluation.column})
 
+        parts = s.algorithm, getattr(s.protocol, "selection", None), *(group.model for group in s.devices.values())
+        users = [part for part in parts if part and part.python]
+        fields = [_fields(part) for part in users]
+
         def evaluated(done: float, row: dict[str, float]) -> None:
+            for part, before in zip(users, fields, strict=True):
+                if _fields(part) != before:
+                    raise InputError(f"{part.kind} has changed one of its own fields; {KEEP_STATE}")
             progress(done)
             if on_evaluation and not (checkpoints and checkpoints.tape.replaying):
                 on_evaluation(dict(row))
@@ -162,12 +172,16 @@ class Run:
         with checkpoints.watching(world, memories) if checkpoints else nullcontext():
             if isinstance(s.protocol, Serverless):
                 s.protocol.launch(world, self.overlay)
-                if (parts := self.overlay.components) > 1:
-                    notes.append(f"protocol.graph has {parts:,} parts, which never hear of each other")
+                if (count := self.overlay.components) > 1:
+                    notes.append(f"protocol.graph has {count:,} parts, which never hear of each other")
             elif isinstance(s.protocol, Served):
                 world.clock.process(s.protocol.run(world))
             world.run()
         return make_record(s, world, self.setup, self.schedules, notes)
+
+
+def _fields(part: Extensible) -> str:
+    return describe([{key: value for key, value in part if key != "python"}, part.__pydantic_private__])
 
 
 def _refuse_learned(s: Scenario) -> None:

@@ -3,6 +3,8 @@
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ from torch.nn import functional
 import netfl
 from netfl.inputs import Inputs
 from netfl.run import Run
-from netfl.scenario.code import describe
+from netfl.scenario.fingerprint import describe
 from netfl.scenario.reading import read_study
 
 PAGE = Path(__file__).parents[1] / "docs/extending.md"
@@ -241,3 +243,103 @@ def test_an_objects_name_changes_with_its_code_and_what_it_refers_to():
     assert describe(nn.CrossEntropyLoss()) == describe(nn.CrossEntropyLoss())
     assert describe(nn.CrossEntropyLoss()) != describe(nn.CrossEntropyLoss(label_smoothing=0.1))
     assert describe(Heavy).startswith("Heavy #")
+
+
+def test_a_name_follows_dicts_namespaces_buffers_and_keyword_defaults():
+    def variants(value):
+        table, options = {"lr": value}, SimpleNamespace(lr=value)
+
+        class Rule(netfl.Algorithm):
+            rate: ClassVar[float] = value
+
+        return [
+            lambda: table["lr"],
+            lambda: options.lr,
+            lambda *, lr=value: lr,
+            Rule,
+            nn.NLLLoss(torch.full([3], value)),
+        ]
+
+    for one, same, other in zip(variants(1.0), variants(1.0), variants(2.0), strict=True):
+        assert describe(one) == describe(same) != describe(other)
+
+
+def test_a_loss_that_reads_its_whole_batch_never_sees_another_clients(simulate):
+    def balanced(outputs, targets):
+        return functional.cross_entropy(outputs, targets, reduction="none") / torch.bincount(targets)[targets]
+
+    tables = {"data": {"partition": "dirichlet"}, "d": MIXED}
+    each, whole = (simulate(training={"loss": f}, **tables) for f in (balanced, lambda *b: balanced(*b).mean()))
+    torch.testing.assert_close(weights(each), weights(whole))
+
+
+def test_a_summed_loss_is_reported_as_a_mean(simulate):
+    summed = simulate(training={"loss": nn.CrossEntropyLoss(reduction="sum"), "lr": 0.01}).metrics.loss
+    assert summed.tolist() == pytest.approx(simulate().metrics.loss.tolist(), rel=1e-4)
+
+
+def test_a_rule_may_change_its_own_tensor_in_place(simulate):
+    class Running(netfl.Algorithm):
+        def step(self, total, server):
+            return server.state.setdefault("x", server.model.clone()).add_(total)
+
+    tables = {"d": MIXED, "protocol": "async", "stop": {"rounds": 12}}
+    own, plain = (weights(simulate(algorithm=rule, **tables)) for rule in (Running(), Plain))
+    torch.testing.assert_close(own, plain)
+
+
+def test_a_rules_draws_do_not_depend_on_the_evaluations(simulate):
+    class Noisy(netfl.Algorithm):
+        def accept(self, update, server):
+            return server.rng.random() < 0.7
+
+        def step(self, total, server):
+            return server.model + total + 0.01 * torch.tensor(server.rng.standard_normal(len(total)))
+
+    tables = {"d": MIXED, "protocol": "async", "algorithm": Noisy, "stop": {"time": "9 s"}}
+    often, seldom = (simulate(evaluation={"every": every}, **tables) for every in (1, 1000))
+    assert often.tasks.equals(seldom.tasks)
+    torch.testing.assert_close(weights(often), weights(seldom))
+
+
+def rule(base=netfl.Algorithm, **members):
+    return type("Mine", (base,), {"__module__": __name__, "__annotations__": {"memo": dict}, "memo": {}, **members})
+
+
+def selecting(**members):
+    return {"protocol": {"clients_per_round": 2, "selection": rule(netfl.Selection, **members)}}
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"algorithm": rule(weight=lambda self, updates, server: [])}, "nothing calls Mine.weight; did you mean weigh"),
+        ({"algorithm": rule(weigh=lambda self, updates: [])}, r"must take \(self, updates, server\)"),
+        ({"algorithm": rule(__init__=lambda self: None)}, "declare its keys as fields"),
+        ({"algorithm": rule(weigh=lambda self, us, server: {u.device: 1 for u in us})}, "must return a list"),
+        ({"algorithm": rule(step=lambda self, total, server: server.model.add_(total))}, "in place"),
+        ({"algorithm": rule(accept=lambda self, u, server: u.difference.zero_().sum() == 0)}, "in place"),
+        ({"algorithm": rule(accept=lambda self, u, server: setattr(self, "n", 1))}, "sets self.n"),
+        ({"algorithm": rule(accept=lambda self, u, server: self.memo.setdefault("n", 1))}, "changed one of its own"),
+        ({"algorithm": rule(protocols=("gossip",), step=lambda *_: 0), "protocol": "gossip"}, "cannot honour"),
+        (selecting(rank=lambda self, devices, pool: devices > 0), "must give device numbers"),
+        (selecting(rank=lambda self, devices, pool: None), "must give device numbers"),
+        (selecting(rank=lambda self, devices, pool: pool.samples.fill(1)), "read-only"),
+        ({"d": {"model": rule(netfl.DeviceModel, online=lambda self, device, t: (True, t))}}, "a time after"),
+        (
+            {
+                "data": {"task": "regression"},
+                "arrays": (np.eye(30), np.arange(30.0)),
+                "training": {"loss": lambda outputs, targets: (outputs.squeeze(1) - targets) ** 2},
+            },
+            r"it returned \[256, 256\]",
+        ),
+    ],
+)
+def test_slips_that_would_give_a_plausible_result_are_errors(simulate, tables, message):
+    with pytest.raises((netfl.InputError, netfl.RunsFailed), match=message):
+        simulate(**{"d": MIXED} | tables)
+
+
+def test_a_rule_that_only_combines_states_no_weights(simulate):
+    assert simulate(d=MIXED, algorithm=Spelt).clients.weight.isna().all()

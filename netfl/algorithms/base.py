@@ -27,7 +27,7 @@ from netfl.training.vectors import weighted_sum
 Mu = Annotated[float, Field(ge=0, le=1e6)]
 SYNC = ("sync",)
 ROUNDS = ("sync", "hierarchical")
-SERVER_METHODS = ("send", "uploads", "accept", "wait", "combine")
+SERVER_METHODS = ("send", "uploads", "accept", "wait", "combine", "step")
 SERVERLESS = ("dpsgd", "gossip", "pens")
 
 
@@ -58,9 +58,12 @@ class Algorithm(Extensible):
 
     def check_protocol(self, kind: str) -> None:
         """Refuse keys that make no sense under one of its protocols."""
-        for method in ("wait",) if kind in SYNC else () if kind == "async" else SERVER_METHODS:
+        never = {"sync": ("wait",), "async": (), "hierarchical": SERVER_METHODS}.get(kind, ("weigh", *SERVER_METHODS))
+        for method in never:
             if self.python and self.overrides(method):
-                raise InputError(f"{self.kind} has a {method} method, which the {kind} protocol never calls", "python")
+                raise InputError(
+                    f"{self.kind} has a {method} method, which the {kind} protocol cannot honour", "python"
+                )
         if self.virtual and kind in SERVERLESS:
             raise InputError("needs a server to hand out the virtual data", "virtual")
 
@@ -194,7 +197,9 @@ class Algorithm(Extensible):
     def _stepped(self, updates: Sequence[Update] | None, server: Server, model: State, total: State, *_: Any) -> State:
         server.extra = total.extra
         summed = _like(model, "combine", self.combine(updates, server)) if updates else total.parameters
-        return State(_like(model, "step", self.step(summed, server)), total.buffers)
+        stepped = _like(model, "step", self.step(summed, server))
+        server.check_untouched()
+        return State(stepped.clone() if self.python else stepped, total.buffers)  # a user's rule may change its own
 
     # Evaluation.
 

@@ -1,8 +1,11 @@
 """Puts the clock's questions to an algorithm, and records the answers so that a resumed run need not ask again."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from netfl.algorithms.base import Algorithm
 from netfl.algorithms.views import Server, Update
@@ -34,7 +37,10 @@ class Referee:
         self.updates_per_step, self.surveys = algorithm.updates_per_step, algorithm.surveys
         self.judges_each = bool(self._own & {"uploads", "accept"})
         self.logged: dict[str, float] = {}
-        self.memory: dict[str, Any] = {"state": {}, "draws": 0}
+        self.memory: dict[Any, Any] = {}  # the algorithm's `state`
+        self._calls: Counter[str] = Counter()
+        self._lent: dict[Tensor, int] = {}
+        self.states_weights = not ("combine" in self._own and algorithm.python) or algorithm.overrides("weigh")
         self._state_is_whole = not self._own & {"send", "combine", "step", "aggregate"}  # even without training
         self._sent: tuple[Handle, int, Handle] = None, 0, None
         self._together: list[Handle] = []  # a rule that reads one of these will read all, so they train as one stack
@@ -44,24 +50,38 @@ class Referee:
             raise NeedsTraining
         while self._together:
             self._learner.keep_up(self._together.pop())
-        return self._learner.value(handle)
+        value = self._learner.value(handle)
+        if self._algorithm.python:
+            self._lent.setdefault(value.parameters, value.parameters._version)
+        return value
 
     def state(self, model: Handle) -> dict[Any, Any]:
         """The steps that lead to the model run first, since they may change it."""
         if self._learner or not self._state_is_whole:
             self.value(model)
-        return self.memory["state"]
+        return self.memory
 
-    def next_draw(self) -> int:
-        self.memory["draws"] += 1
-        return self.memory["draws"]
+    def _view(self, server: Holder, method: str = "") -> Server:
+        """Each method counts its own calls, since steps run later than decisions, by how much depends on
+        evaluations."""
+        self._calls[method] += 1
+        return Server(self, server.model, server.round, server.now, server.stage, (method, self._calls[method]))
 
-    def _view(self, server: Holder) -> Server:
-        return Server(self, server.model, server.round, server.now, server.stage)
+    def check_untouched(self) -> None:
+        """After a user's method has run."""
+        lent, self._lent = self._lent, {}
+        if any(tensor._version != version for tensor, version in lent.items()):
+            problem = (
+                f"{self._algorithm.kind} changed a model or an update in place; they are shared, so clone it first"
+            )
+            raise InputError(problem, "algorithm")
 
     def _ask(self, hook: str, convert: Callable[[Any], T], *arguments: Any) -> T:
         def question() -> T:
-            return convert(getattr(self._algorithm, hook)(*arguments))
+            answer = convert(getattr(self._algorithm, hook)(*arguments))
+            if self._lent:
+                self.check_untouched()
+            return answer
 
         if self._learner:
             return self._learner.tape.ask(question)
@@ -75,13 +95,13 @@ class Referee:
 
     def surveyed(self, losses: Mapping[int, float], server: Holder) -> None:
         if self._learner:
-            self._learner.told = self._ask("surveyed", dict, losses, self._view(server))
+            self._learner.told = self._ask("surveyed", dict, losses, self._view(server, "surveyed"))
 
     def send(self, server: Holder) -> Handle:
         if "send" not in self._own or not self._learner:
             return server.model
         if self._sent[:2] != (server.model, server.stage):
-            view = self._view(server)
+            view = self._view(server, "send")
             self._sent = server.model, server.stage, Order(lambda x: self._algorithm.send(x, view), server.model)
             self._learner.flush(self._sent[2])  # now, before a later step changes the state that it reads
         return self._sent[2]
@@ -89,27 +109,36 @@ class Referee:
     def steps(self, device: int, planned: int, server: Holder) -> int:
         if "steps" not in self._own:
             return planned
-        if not 1 <= (steps := self._ask("steps", int, device, planned, self._view(server))) <= MOST_STEPS:
+        if not 1 <= (steps := self._ask("steps", int, device, planned, self._view(server, "steps"))) <= MOST_STEPS:
             raise InputError(f"steps must return 1 to {MOST_STEPS:,}, not {steps}", "algorithm")
         return steps
 
     def uploads(self, task: TaskView, server: Holder) -> bool:
-        return "uploads" not in self._own or self._ask("uploads", _decision, Update(self, task), self._view(server))
+        return "uploads" not in self._own or self._ask(
+            "uploads", _decision, Update(self, task), self._view(server, "uploads")
+        )
 
     def accept(self, task: TaskView, server: Holder) -> bool:
-        return "accept" not in self._own or self._ask("accept", _decision, Update(self, task), self._view(server))
+        return "accept" not in self._own or self._ask(
+            "accept", _decision, Update(self, task), self._view(server, "accept")
+        )
 
     def wait(self, tasks: Sequence[TaskView], server: Holder) -> float:
         if "wait" not in self._own:
             return math.inf if len(tasks) < self.updates_per_step else 0
-        if not (seconds := self._ask("wait", float, [Update(self, task) for task in tasks], self._view(server))) >= 0:
+        if (
+            not (
+                seconds := self._ask("wait", float, [Update(self, task) for task in tasks], self._view(server, "wait"))
+            )
+            >= 0
+        ):
             raise InputError(f"wait must return seconds, from 0 to infinity, not {seconds}", "algorithm")
         return seconds
 
     def weigh(self, tasks: Sequence[TaskView], server: Holder) -> list[float]:
         self._together = [task.result for task in reversed(tasks)]
         try:
-            weights = self._ask("weigh", _floats, [Update(self, task) for task in tasks], self._view(server))
+            weights = self._ask("weigh", _floats, [Update(self, task) for task in tasks], self._view(server, "weigh"))
         except NeedsTraining:
             self._state_is_whole = False
             return [math.nan] * len(tasks)
@@ -144,4 +173,8 @@ def _decision(answer: Any) -> bool:
 
 
 def _floats(weights: Any) -> list[float]:
+    if isinstance(weights, Mapping) or not isinstance(weights, Iterable):
+        raise InputError(
+            f"weigh must return a list, in the order of the updates, not {type(weights).__name__}", "algorithm"
+        )
     return list(map(float, weights))

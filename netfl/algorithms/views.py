@@ -96,7 +96,10 @@ class Server:
     count = samples = 0
     extra: tuple[Tensor, ...] = ()
 
-    def __init__(self, referee: "Referee", model: Handle, round: int, now: int, stage: int) -> None:
+    def __init__(
+        self, referee: "Referee", model: Handle, round: int, now: int, stage: int, call: tuple[str, int]
+    ) -> None:
+        self._call = call  # the method's name, and the number of this call
         self._referee, self._model, self.round, self.time_s, self.stage = referee, model, round, now / SECOND, stage
 
     @property
@@ -120,7 +123,10 @@ class Server:
     @cached_property
     def rng(self) -> np.random.Generator:
         """New for each call of a method, and the same in every run with this seed."""
-        return self.setup.stream("server").generator(self.round, self._referee.next_draw())
+        return self.setup.stream("server" + self._call[0]).generator(self.round, self._call[1])
+
+    def check_untouched(self) -> None:
+        self._referee.check_untouched()
 
     def log(self, **values: float) -> None:
         """Each becomes a column of metrics.csv, which holds its latest value at each evaluation."""

@@ -42,7 +42,9 @@ class DeviceModel(Extensible):
         return type(self).online is not DeviceModel.online
 
     def schedule(self, device: int, time: int) -> tuple[bool, int]:
-        online, until = self.online(device, (time + 0.5) / SECOND)  # mid-tick, so that rounding cannot undo a change
-        if not until > time / SECOND:
-            raise InputError(f"{self.kind}.online must return a time after {time / SECOND} s, not {until}", "devices")
+        answer = self.online(device, now := (time + 0.5) / SECOND)  # mid-tick, so that rounding cannot undo a change
+        if not (isinstance(answer, tuple | list) and len(answer) == 2 and answer[1] > now):
+            problem = f"{self.kind}.online must return whether it is online and a time after {now:.6g} s, not {answer}"
+            raise InputError(problem, "devices")
+        online, until = answer
         return bool(online), max(ticks(until), time + 1) if until < NEVER / SECOND else NEVER

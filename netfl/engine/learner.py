@@ -71,6 +71,7 @@ class Rule(Protocol):
 
     updates_per_step: int
     surveys: bool
+    states_weights: bool  # its step is made of the weights that it gives
     judges_each: bool  # it looks at each update on its own, before the others have come
 
     def surveyed(self, losses: Mapping[int, float], server: Holder) -> None: ...

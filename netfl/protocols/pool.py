@@ -121,6 +121,11 @@ class Pool:
         ranked = self.selection.rank(devices, self)
         if not self.selection.python:
             return ranked
+        ranked = list(ranked) if isinstance(ranked, Iterable) else [ranked]
+        if ranked and ((given := np.asarray(ranked)).dtype.kind not in "iu" or given.ndim != 1):
+            raise InputError(
+                f"{self.selection.kind}.rank must give device numbers, not {ranked[0]!r}", "protocol.selection"
+            )
         ranked = list(dict.fromkeys(map(int, ranked)))
         for stranger in np.setdiff1d(ranked, devices)[:1]:
             raise InputError(

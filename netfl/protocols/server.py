@@ -1,5 +1,6 @@
 """A server: it holds a model, hands out tasks, and applies their updates."""
 
+import math
 import typing
 from collections.abc import Iterable, Sequence
 from typing import Annotated, ClassVar, Self
@@ -148,6 +149,7 @@ class Server(Desk):
             yield from self.take_time(self.rule.server_samples(len(updates)))
             weights = self.rule.weigh(updates, self)
             self.model = self.rule.aggregate(updates, weights, self)
+            weights = weights if self.rule.states_weights else [math.nan] * len(weights)
         self.conclude(zip(updates, weights, strict=True))
 
     def take_time(self, samples: float = 0) -> Process:

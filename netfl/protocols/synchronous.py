@@ -77,7 +77,7 @@ class Rounds(Served):
         pool.begin(rng, self.invite or self.clients_per_round or len(devices), self)
         if server.rule.surveys:
             server.rule.surveyed((yield from pool.probe(pool.online(devices))), server)
-        yield from self.selection.prepare(devices, pool)
+        yield from self.selection.prepare(devices, pool) or ()
         everyone = not (self.invite or self.clients_per_round or self.selection.python)
         chosen = sorted(pool.online(devices) if everyone else pool.choose(devices))
         if not (chosen or pool.asked) and server.world.anyone_online(devices):  # the next round would be the same

@@ -53,6 +53,7 @@ class World:
         self.availability, self.energy = Availability(self.clock, fleet), Energy(self.clock, fleet)
         self.monitor = Monitor(self.clock, stop, evaluation, self._measure, progress)
         self.eligible = np.flatnonzero(sum(work.samples for work in workloads))  # a device without samples gets no task
+        self.eligible.flags.writeable = False  # users' code sees it
         self.model: Handle = learner.initial()  # the model that is evaluated
         self.bytes = [0, 0]  # down and up, in transfers that have ended
         self.relays: dict[Transfer, None] = {}  # open transfers between servers

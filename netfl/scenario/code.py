@@ -1,7 +1,6 @@
 """The user's own classes and functions: `"rule.py:MyRule"` in a scenario file, or the object itself from Python."""
 
-import inspect
-import marshal
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from pydantic import GetCoreSchemaHandler, PlainSerializer, PlainValidator, Vali
 
 from netfl.errors import InputError, hint
 from netfl.scenario.files import Files, read_text
+from netfl.scenario.fingerprint import describe
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _imported(path: Path) -> tuple[ModuleType, list[Path]]:
     module = ModuleType(f"netfl_user_{sha256(text.encode()).hexdigest()[:16]}")
     module.__file__ = str(folder / path.name)
     sys.modules[module.__name__] = module  # pydantic and dataclasses look a class's module up there
-    before, writes = set(sys.modules), sys.dont_write_bytecode
+    theirs, writes = _take_modules(folder), sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
     try:
@@ -79,18 +79,20 @@ def _imported(path: Path) -> tuple[ModuleType, list[Path]]:
     finally:
         sys.path.remove(str(folder))
         sys.dont_write_bytecode = writes
-        siblings = [
-            Path(sys.modules.pop(name).__file__ or "").relative_to(folder)
-            for name in sorted(sys.modules.keys() - before)
-            if _lies_in(folder, name)
-        ]
+        siblings = [Path(sibling.__file__ or "").relative_to(folder) for sibling in _take_modules(folder).values()]
+        sys.modules.update(theirs)
     return module, siblings
 
 
-def _lies_in(folder: Path, name: str) -> bool:
-    """As a file or package of that very folder, and not of a virtual environment inside it."""
-    file, stem = vars(sys.modules[name]).get("__file__"), folder.joinpath(*name.split("."))
-    return file in (f"{stem}.py", str(stem / "__init__.py"))
+def _take_modules(folder: Path) -> dict[str, ModuleType]:
+    """Unload the files and packages of that very folder, and not of a virtual environment inside it."""
+    taken = {}
+    for name, module in sorted(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        stem = os.sep.join([str(folder), *name.split(".")])  # noqa: PTH118  # Path is too slow for every module
+        if file in (f"{stem}.py", f"{stem}{os.sep}__init__.py") and name.partition(".")[0] != "netfl":
+            taken[name] = sys.modules.pop(name)
+    return taken
 
 
 @contextmanager
@@ -106,49 +108,4 @@ def users_errors() -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not {"netfl", "site-packages"} & set(Path(frame.filename).parts[:-1])]
         place = f" in {Path(theirs[-1].filename).name}, line {theirs[-1].lineno}" if theirs else ""
-        raise InputError(f"raised {type(error).__name__}{place}: {str(error)[:200]}") from error
-
-
-def describe(thing: Any) -> str:
-    """Its name, and a hash that changes when it is edited."""
-    named = thing if hasattr(thing, "__qualname__") else type(thing)
-    return f"{named.__qualname__} #{sha256(b''.join(_sources(thing, set()))).hexdigest()[:12]}"
-
-
-def _sources(thing: Any, seen: set[int]) -> Iterator[bytes]:
-    """Byte code, which a notebook's functions have too, and the values and own functions that it refers to."""
-    if isinstance(thing, bool | int | float | str | None):
-        yield repr(thing).encode()
-    elif id(thing) in seen:
-        return
-    elif isinstance(thing, list | tuple):
-        seen.add(id(thing))
-        yield from (part for item in thing for part in _sources(item, seen))
-    elif inspect.iscode(thing):
-        yield marshal.dumps((thing.co_code, thing.co_names), 2)
-        yield from _sources(thing.co_consts, seen)
-    elif inspect.isfunction(thing) and _is_users(thing):
-        seen.add(id(thing))
-        used = inspect.getclosurevars(thing)
-        for part in (thing.__code__, thing.__defaults__, *used.nonlocals.values(), *used.globals.values()):
-            yield from _sources(part, seen)
-    elif inspect.isclass(thing) and _is_users(thing):
-        seen.add(id(thing))
-        members = [getattr(member, "fget", member) for _, member in sorted(vars(thing).items())]
-        for part in (*thing.__bases__, *filter(inspect.isfunction, members)):
-            yield from _sources(part, seen)
-    elif callable(thing) and not hasattr(thing, "__qualname__"):  # a loss module, or a partial
-        seen.add(id(thing))
-        given = [getattr(thing, key, None) for key in ("func", "args")], sorted(getattr(thing, "keywords", {}).items())
-        for part in (type(thing), *given, *getattr(thing, "__dict__", {}).values()):
-            yield from _sources(part, seen)
-    elif hasattr(thing, "tolist") and not inspect.isclass(thing):
-        yield repr(thing.tolist()).encode()
-    else:
-        yield getattr(thing, "__qualname__", "").encode()
-
-
-def _is_users(thing: Any) -> bool:
-    package = (thing.__module__ or "").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package not in {"netfl", *sys.stdlib_module_names} and "site-packages" not in Path(file).parts
+        raise InputError(f"raised {type(error).__name__}{place}: {' '.join(str(error).split())[:400]}") from error

@@ -1,5 +1,6 @@
 """The base of every table in a scenario. A component's settings class lives beside its code."""
 
+import inspect
 import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,10 +22,12 @@ from pydantic import (
 
 from netfl.errors import InputError, hint, under
 from netfl.scenario.code import UserCode, read_code
+from netfl.scenario.fingerprint import names_in
 
 T = TypeVar("T")
 MOST = 10**9
 LONGEST_NAME = 80
+KEEP_STATE = "that would leak from run to run, so keep it in the `state` of the server, the pool or the device"
 Count = Annotated[int, Field(ge=1, le=MOST)]
 Whole = Annotated[int, Field(ge=0, le=MOST)]
 Positive = Annotated[float, Field(gt=0)]
@@ -95,9 +98,43 @@ class Extensible(Settings):
 
     model_config = ConfigDict(validate_default=True)  # so that a user's default may be "5 s"
 
-    kind: str
+    kind: str = ""
     python: UserCode | None = None
     """Your own class, as `"file.py:Name"`, in place of a `kind`. The other keys are then its fields."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise InputError(f"{self.kind} sets self.{name}; {KEEP_STATE}")
+
+    @classmethod
+    def check_methods(cls) -> None:
+        """Of a user's class: one that netfl would never call, or could not, is a mistake."""
+        ours = next(base for base in cls.__mro__ if base.__module__.startswith("netfl."))
+        methods = {
+            name: method
+            for base in reversed(cls.__mro__[: cls.__mro__.index(ours)])
+            for name, method in vars(base).items()
+            if inspect.isfunction(method)
+        }
+        used = set(cls.__pydantic_decorators__.model_validators).union(
+            *(names_in(m.__code__) for m in methods.values())
+        )
+        for name, method in methods.items():
+            if name == "__init__":
+                raise InputError(
+                    f"{cls.__name__} has an __init__; declare its keys as fields, as in `beta: float = 0.1`"
+                )
+            if name.startswith(("_", "model_")) or (name in used and not hasattr(ours, name)):
+                continue
+            if not inspect.isfunction(hook := getattr(ours, name, None)):
+                hooks = [key for key, _ in inspect.getmembers(ours, inspect.isfunction) if not hasattr(Extensible, key)]
+                raise InputError(
+                    f"nothing calls {cls.__name__}.{name}; {hint(name, [h for h in hooks if h[0] != '_'])}"
+                )
+            wanted = list(inspect.signature(hook).parameters)
+            try:
+                inspect.signature(method).bind(*wanted[: hook.__code__.co_argcount])
+            except TypeError:
+                raise InputError(f"{cls.__name__}.{name} must take ({', '.join(wanted)})") from None
 
 
 class Kinds:
@@ -115,6 +152,8 @@ class Kinds:
 
     def spelt_out(self, table: Any) -> Any:
         """`"iid"` is short for `{ kind = "iid" }`, and `"rule.py:Mine"` for `{ python = "rule.py:Mine" }`."""
+        if isinstance(table, Extensible) and type(table) not in self.classes.values():
+            return {"python": type(table), **table.model_dump(mode="json", include=table.model_fields_set)}
         if callable(table) or (isinstance(table, str) and ".py:" in table.lower()):
             return {"python": table}
         return {self.key: table} if isinstance(table, str) and table != "none" else table
@@ -140,8 +179,8 @@ class Kinds:
             cls = (code := read_code(table["python"], info)).value
             if not (isinstance(cls, type) and issubclass(cls, base)):
                 raise InputError(f"{code.name} must be a subclass of netfl.{base.__name__}")
-        inherited = cls.model_fields["kind"]
-        kind = cls.__name__ if inherited.is_required() else inherited.default
+            cls.check_methods()
+        kind = cls.model_fields["kind"].default or cls.__name__
         if table.get("kind", kind) != kind:
             raise InputError("give only one of kind and python")
         return cls.model_validate(table | {"kind": kind, "python": code}, context=info.context)

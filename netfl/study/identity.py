@@ -17,8 +17,8 @@ from torch import nn
 from netfl.errors import InputError
 from netfl.inputs import Inputs
 from netfl.results.folder import LOCK, is_study
-from netfl.scenario.code import describe
 from netfl.scenario.files import possible_paths
+from netfl.scenario.fingerprint import describe
 from netfl.scenario.overrides import Table, flatten
 from netfl.scenario.reading import Study, read_study
 from netfl.scenario.schema import Scenario

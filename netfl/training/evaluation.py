@@ -60,7 +60,7 @@ class Evaluator:
                 means[name] = _mean(self._of_clients(sheet, name, stage))
             else:
                 means[name] = float(
-                    values[seen].mean() if measure.per_sample else measure.function(values[seen], self._y[seen])
+                    values[seen].mean() if measure.per_sample else measure.reported(values[seen], self._y[seen])
                 )
         stages, y = self._setup.stages, self._y.numpy()
         by_stage = {

@@ -22,6 +22,7 @@ TRIAL_SAMPLES = 256
 class Measure:
     function: Callable[[Tensor, Tensor], Any]
     per_sample: bool = True  # a user's function may give one number for a whole batch instead
+    summed: bool = False  # that number is a sum, which is reported as a mean
     finish: Callable[[float], float] = float  # applied to the mean
 
     def each(self, outputs: Tensor, targets: Tensor, real: Tensor | None = None) -> Tensor:
@@ -41,8 +42,11 @@ class Measure:
         for own, wanted, shares in zip(outputs, targets, weights, strict=True):
             count = int(shares.count_nonzero())
             rows = torch.searchsorted(shares.cumsum(0), (torch.arange(count, dtype=shares.dtype) + 0.5) / count)
-            means.append(self._whole(own[rows], wanted[rows]).double())
+            means.append(self.reported(own[rows], wanted[rows]).double())
         return torch.stack(means)
+
+    def reported(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._whole(outputs, targets) / (len(outputs) if self.summed else 1)
 
     def _whole(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return torch.as_tensor(self.function(outputs, targets)).reshape(())
@@ -104,18 +108,33 @@ MEASURES = {
 }
 
 
-def measure(given: str | Code, dataset: Dataset, outputs: int, differentiable: bool = False) -> Measure:
+def measure(given: str | Code, dataset: Dataset, is_loss: bool = False) -> Measure:
     """The user's function is tried on made-up outputs, to see which sort it is and that it works."""
     if isinstance(given, str):
         if dataset.regression and MEASURES[given].function not in (squared, absolute):
             raise InputError(f"{given} needs labels, which regression lacks")
         return MEASURES[given]
-    y = dataset.train.y
-    targets = torch.from_numpy(y[np.linspace(0, len(y) - 1, TRIAL_SAMPLES).astype(int)])
+    function, y, size = given.value, dataset.train.y, TRIAL_SAMPLES + (dataset.outputs == TRIAL_SAMPLES)
+    targets = torch.from_numpy(y[np.linspace(0, len(y) - 1, size).astype(int)])
     with seeded(0), users_errors(), torch.enable_grad():
-        value = torch.as_tensor(given.value(torch.rand(len(targets), outputs, requires_grad=differentiable), targets))
-    if value.numel() != 1 and value.shape[0] != len(targets):
-        raise InputError(f"must return one number, or one for each sample, not the shape {tuple(value.shape)}")
-    if differentiable and not value.requires_grad:
-        raise InputError("must return a tensor that has a gradient")
-    return Measure(given.value, per_sample=value.numel() != 1)
+        outputs = torch.rand(size, dataset.outputs, requires_grad=is_loss)
+        value = torch.as_tensor(function(outputs, targets))
+        if value.numel() != 1 and (value.shape[0] != size or size in value.shape[1:]):
+            raise InputError(
+                f"must return one number, or one for each sample; given outputs {list(outputs.shape)} and targets "
+                f"{list(targets.shape)}, it returned {list(value.shape)}"
+            )
+        if is_loss and not value.requires_grad:
+            raise InputError("must return a tensor that has a gradient")
+        if value.numel() == 1:
+            doubled = function(torch.cat([outputs] * 2), torch.cat([targets] * 2)) if is_loss else None
+            return Measure(function, per_sample=False, summed=doubled is not None and _alike(doubled, 2 * value))
+        parts = slice(size // 3), slice(1, None, 2)
+        if all(_alike(function(outputs[part], targets[part]), value[part]) for part in parts):
+            return Measure(function)
+    # A sample's value depends on the rest of its batch, so no other client's samples may be in it.
+    return Measure(lambda *batch: torch.as_tensor(function(*batch)).to(batch[0]).mean(), per_sample=False)
+
+
+def _alike(a: Any, b: Tensor) -> bool:
+    return torch.allclose(torch.as_tensor(a).double(), b.double(), rtol=1e-4, atol=1e-7, equal_nan=True)
