@@ -56,7 +56,7 @@ class Checkpoints:
     """`memories` are the dicts that the arithmetic changes as it runs. They are restored in place."""
 
     def __init__(self, store: Store, settings: Checkpoint) -> None:
-        self._store, self._every = store, settings.every
+        self._store, self._every, self._over = store, settings.every, False
         self.tape = Recording(self._answered, self._replayed)
         self._next_host, self._mark = time.monotonic() + HOST_PERIOD_S, 0
         if (data := store.load()) is not None:
@@ -74,6 +74,7 @@ class Checkpoints:
             if self.tape.replaying:  # the numbers on the tape answered other questions
                 raise Unusable(f"its replay failed with {type(error).__name__}: {error}") from error
             raise
+        self._over = True  # a replay would end before any later question
         if self.tape.replaying:
             raise Unusable("its replay ended before it reached the checkpoint")
 
@@ -91,7 +92,7 @@ class Checkpoints:
         self._mark = self._period()
 
     def _answered(self) -> None:
-        if self._period() <= self._mark if self._every else time.monotonic() < self._next_host:
+        if self._over or (self._period() <= self._mark if self._every else time.monotonic() < self._next_host):
             return
         start, self._mark = time.monotonic(), self._period()
         try:

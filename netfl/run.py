@@ -172,7 +172,7 @@ class Run:
         with checkpoints.watching(world, memories) if checkpoints else nullcontext():
             if isinstance(s.protocol, Serverless):
                 s.protocol.launch(world, self.overlay)
-                if (count := self.overlay.components) > 1:
+                if (count := self.overlay.parts(world.eligible.tolist())) > 1:
                     notes.append(f"protocol.graph has {count:,} parts, which never hear of each other")
             elif isinstance(s.protocol, Served):
                 world.clock.process(s.protocol.run(world))

@@ -1,5 +1,6 @@
 """D-PSGD, gossip and PENS: timelines derived by hand, and the identities that their rules imply."""
 
+import gc
 import math
 
 import networkx as nx
@@ -12,6 +13,7 @@ from netfl import InputError
 from netfl.inputs import Inputs
 from netfl.run import Run
 from netfl.scenario.reading import read_study
+from netfl.training.net import State
 
 RING = {"kind": "dpsgd", "graph": "ring"}
 SLOW_UP = {"count": 4, "uplink": "8 Mbit/s"}
@@ -293,3 +295,57 @@ def test_a_variant_may_switch_to_a_baseline(timeline):
 def test_refusals(simulate, tables, message):
     with pytest.raises(InputError, match=message):
         simulate(d={"count": 3}, **tables)
+
+
+def test_devices_without_samples_are_no_neighbours(simulate):
+    tables = {"data": {"partition": {"kind": "dirichlet", "alpha": 0.01, "min_samples": 0}}, "d": {"count": 30}}
+    peers, server = simulate(protocol="dpsgd", **tables), simulate(algorithm={"weights": "equal"}, **tables)
+    assert (peers.clients.samples == 0).any()
+    torch.testing.assert_close(weights(peers), weights(server), rtol=0, atol=1e-6)
+    assert "parts" in simulate(protocol=RING, **tables).summary.note[0]
+
+
+def test_nodes_that_can_never_complete_a_round_stall_a_run_without_an_end(timeline):
+    network = {"links": [{"between": ["x", "y"], "bandwidth": "1 Gbit/s"}]}
+    network["failures"] = [{"between": ["x", "y"], "down": [["1.5 s", "inf"]]}]
+    tables = {"protocol": {"kind": "gossip", "graph": "ring"}, "stop": {"rounds": 10}}
+    cut = timeline(d={"count": 6, "at": ["y", *"xxxxx"]}, network=network, **tables).summary
+    failing = timeline(
+        devices=two_groups(["1 d", "inf"]) | {"c": {"step_time": "1 s", "failure": 1.0}}, **tables
+    ).summary
+    assert (cut.stop_reason[0], failing.stop_reason[0]) == ("stalled", "stalled")
+
+
+def test_an_absence_that_runs_into_a_last_one_holds_no_round_back(timeline):
+    devices = two_groups(["20 s", "inf"])
+    devices["a"]["availability"] = {"kind": "daily", "start": "0 s", "duration": "10 s", "period": "30 s"}
+    assert timeline(devices=devices, protocol="gossip", stop={"rounds": 50, "time": "1 h"}).summary.time_s[0] == 50
+
+
+@pytest.mark.parametrize("speeds", [["1 s", "100 ms"], ["100 ms", "1 s"]])
+def test_nodes_that_leave_together_do_so_in_no_order(timeline, speeds):
+    d = {"count": 2, "step_time": speeds, "offline": [["10.5 s", "inf"]]}
+    summary = timeline(d=d, protocol="gossip", stop={"rounds": 8}).summary
+    assert (summary.stop_reason[0], summary.rounds[0]) == ("stalled", 1)
+
+
+def test_the_error_of_messages_leaves_out_those_that_were_never_used(simulate):
+    tables = {"d": {"count": 4, "failure": 0.5}, "compression": {"bits": 3}, "stop": {"time": "5.5 s"}}
+    results = simulate(protocol={"kind": "pens", "neighbours": "random"}, **tables)
+    assert results.summary.update_nmse[0] == pytest.approx(results.messages.nmse.mean())
+
+
+@pytest.mark.parametrize("kind", ["dpsgd", "gossip", "pens"])
+def test_models_are_freed_without_the_collector_and_the_scenario_reads_back(kind):
+    live = []
+    study = read_study(scenario(d=SLOW_UP, protocol=kind, stop={"rounds": 24}, evaluation={"every": 8}))
+    run = Run(study.variants[0].scenario, 0, Inputs(study.files), False)
+    gc.collect()
+    gc.disable()
+    try:
+        run.execute(on_evaluation=lambda _: live.append(sum(type(x) is State for x in gc.get_objects(generation=0))))
+    finally:
+        gc.enable()
+    assert live[-1] <= live[1] + 4
+    table = study.variants[0].scenario.as_table()
+    assert read_study(table).variants[0].scenario.as_table() == table

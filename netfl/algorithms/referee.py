@@ -48,6 +48,10 @@ class Referee:
     def value(self, handle: Handle) -> Any:
         if not self._learner:
             raise NeedsTraining
+        if handle is None:
+            raise InputError(
+                f"{self._algorithm.kind} reads updates, which an edge server does not pass on", "algorithm"
+            )
         while self._together:
             self._learner.keep_up(self._together.pop())
         value = self._learner.value(handle)

@@ -19,6 +19,10 @@ class Overlay:
     def degree(self, device: int) -> int:
         return len(self.neighbours(device))
 
+    def parts(self, devices: Sequence[int]) -> int:
+        """The components of the graph among these devices."""
+        return self.components
+
 
 class Listed(Overlay):
     def __init__(self, devices: int, links: Iterable[Link]) -> None:
@@ -29,6 +33,13 @@ class Listed(Overlay):
 
     def neighbours(self, device: int) -> Sequence[int]:
         return self._neighbours[device]
+
+    def parts(self, devices: Sequence[int]) -> int:
+        if len(devices) == len(self._neighbours):
+            return self.components
+        return int(
+            nx.number_connected_components(nx.Graph({d: self._neighbours[d] for d in devices}).subgraph(devices))
+        )
 
 
 class Everyone(Overlay):

@@ -40,6 +40,7 @@ class Copy:
         self.ended, self.bytes = True, self.moved()
         self._world.bytes[:] = map(sum, zip(self._world.bytes, self.bytes, strict=True))
         self._other.detach(self)
+        del self._transfer  # it points back here, and the cycle would keep the model until the collector came
 
     def _arrive(self, _: object) -> None:
         self.arrived = not (self.message and self.message.lost)
@@ -48,8 +49,9 @@ class Copy:
 
     def cancel(self) -> None:
         if not self.ended:
+            transfer = self._transfer
             self._end()
-            self._transfer.cancel()
+            transfer.cancel()
 
     def abandon(self) -> None:
         """The peer at the other end has gone. The node whose task this is learns of it after the detection delay."""

@@ -78,7 +78,7 @@ class Mixer(Node):
         self.complete(task)
 
     def _mix(self) -> None:
-        heard, pushes, degree = self._heard.pop(self.round, {}), self._pushes, self.swarm.overlay.degree
+        heard, pushes, degree = self._heard.pop(self.round, {}), self._pushes, self.swarm.degree
         both = [peer for peer in sorted(heard.keys() & pushes.keys()) if heard[peer].arrived and pushes[peer].arrived]
         weights = [1 / (1 + max(degree(self.device), degree(peer))) for peer in both]
         models = [self.model, *(heard[peer].take() for peer in both)]

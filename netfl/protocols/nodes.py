@@ -25,6 +25,7 @@ from netfl.protocols.task import Task
 from netfl.protocols.world import World
 
 MOST_NODES = 100_000
+MOST_FAILURES = 1000
 
 
 class Serverless(Protocol):
@@ -56,12 +57,21 @@ class Swarm:
         self.world, self.protocol, self.overlay = world, protocol, overlay
         self.draws = Stream(world.fleet.seed, "peers")
         self._counted: dict[int, int] = {}  # each node's rounds, unless nobody waits for it
+        self._degrees: dict[int, int] = {}
         self._tally: Counter[int] = Counter()
         self._behind = 0  # the counted nodes that hold `world.rounds` back
         self.nodes = {device: protocol.node(self, device) for device in world.eligible.tolist()}
         for node in self.nodes.values():
             self._enter(node.device, 0)
             world.clock.process(node.live())
+
+    def degree(self, device: int) -> int:
+        """Among the devices that hold samples."""
+        if len(self.nodes) == self.world.fleet.size:
+            return self.overlay.degree(device)
+        if device not in self._degrees:
+            self._degrees[device] = sum(peer in self.nodes for peer in self.overlay.neighbours(device))
+        return self._degrees[device]
 
     def _enter(self, device: int, rounds: int | None) -> None:
         for sign, count in ((-1, self._counted.pop(device, None)), (1, rounds)):
@@ -75,6 +85,15 @@ class Swarm:
         world = self.world
         self._enter(device, rounds)
         world.publish(world.model, world.rounds, world.updates + updates)
+        if updates and world.endless and world.updates % (100 * len(self.nodes)) == 0 and (stuck := world.stranded()):
+            world.give_up(f"some nodes can never complete a round: {stuck}")
+        if rounds is None:  # the others may be leaving at this instant too
+            Timer(world.clock, 0, Phase.APPLY, self._advance)
+        else:
+            self._advance(None)
+
+    def _advance(self, _: object) -> None:
+        world = self.world
         while self._counted and not self._behind and not world.clock.stop_reason:
             self._behind = self._tally[world.rounds + 1]
             world.publish(world.model, world.rounds + 1, world.updates)
@@ -92,7 +111,7 @@ class Node(Desk):
         self._task: Task | None = None
         self._departure: Departure | None = None
         self._attached: tuple[dict[Copy, None], dict[Copy, None]] = {}, {}  # to others' tasks: down, and up
-        self._draws = 0
+        self._draws = self._failures = 0
         self.adopt(world.learner.initial(device if swarm.protocol.start == "independent" else None))
 
     def adopt(self, model: Handle) -> None:
@@ -128,15 +147,18 @@ class Node(Desk):
     def live(self) -> Process:
         world, own = self.world, np.array([self.device])
         while True:
-            if not world.availability.online(self.device):
-                self.absent(for_good=world.availability.until(self.device) == NEVER)
+            while not world.availability.online(self.device):  # one absence may run into another, and that be for good
+                self.absent(for_good=(back := world.availability.until(self.device)) == NEVER)
+                yield simpy.Event(world.clock) if back == NEVER else Timer(world.clock, back - self.now, Phase.DEADLINE)
             yield from until_online(world, own)
             self._departure = world.availability.departure(self.device, self._leave)
             self.present = True
             self.joined()
+            if world.clock.stop_reason:  # its return completed the last round
+                yield simpy.Event(world.clock)
             while self.present:
                 yield from self.turn()
-                yield Timer(world.clock, 0, Phase.START)
+                yield Timer(world.clock, 0, Phase.START if world.availability.online(self.device) else Phase.DEADLINE)
                 if not world.availability.online(self.device):
                     self._leave(None)
 
@@ -178,6 +200,9 @@ class Node(Desk):
         """A round counts once its training is in the node's model."""
         if task.arrived:
             task.settle(Outcome.AGGREGATED, 1.0)
+        self._failures = 0 if task.compute_end else self._failures + 1
+        if self._failures == MOST_FAILURES and self.world.endless:
+            self.world.give_up(f"node {self.device} completed none of {MOST_FAILURES:,} tasks in a row")
         if task.compute_end is not None:
             self.round += 1
             self.counted(updates=task.arrived)

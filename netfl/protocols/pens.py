@@ -41,12 +41,15 @@ class Chooser(Node):
         everyone = len(peers) == len(marked) - 1
         return int(np.count_nonzero(marked) - marked[self.device] if everyone else marked[list(peers)].sum())
 
-    def sources(self) -> Iterable[Node]:
-        rules = self._rules
-        if self.chosen is None and self.round >= rules.selection_rounds:
+    def choose(self) -> None:
+        if self.chosen is None and self.round >= self._rules.selection_rounds:
             self.read_picks()
             chance = self.picks.total() / max(self.how_many(self.world.workload.samples > 0, self.neighbours), 1)
             self.chosen = sorted(peer for peer, picks in self.picks.items() if picks > chance) or self.neighbours
+
+    def sources(self) -> Iterable[Node]:
+        rules = self._rules
+        self.choose()
         if self.chosen is None:
             return self.draw(rules.sampled, self.neighbours)
         return self.draw(rules.peers, self.chosen, *[self.alike] * (rules.neighbours == "oracle"))
@@ -138,6 +141,7 @@ class Pens(Serverless):
         for node in swarm.nodes.values():
             assert isinstance(node, Chooser)
             node.read_picks()
+            node.choose()
             listed = set(node.chosen or ()) if node.picks else set()
             rows += [(node.device, p, node.picks[p], p in listed) for p in sorted(node.picks.keys() | listed)]
             if groups is not None and node.chosen:

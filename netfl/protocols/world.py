@@ -19,6 +19,7 @@ from netfl.engine.goals import Evaluation, Status, Stop
 from netfl.engine.learner import Handle, Learner, Rule, Score
 from netfl.engine.log import Outcome, TaskLog
 from netfl.engine.monitor import Monitor
+from netfl.engine.time import NEVER
 from netfl.network.channels import Channels
 from netfl.network.layout import Layout
 from netfl.network.routing import Network
@@ -59,6 +60,7 @@ class World:
         self.relays: dict[Transfer, None] = {}  # open transfers between servers
         self.relayed_bytes = 0
         self.radios: dict[tuple[int, bool], Meter] = {}  # of peers that send or receive for another's task
+        self.endless = stop.time is None  # unless rounds go on
         self.stall = ""  # who waited for what, if the run stalled
         self.equipped = bytearray(fleet.size)  # has had what the algorithm sends only once
         self.findings: Callable[[], tuple[dict[str, float], dict[str, Any]]] = lambda: ({}, {})  # summary, tables
@@ -91,6 +93,11 @@ class World:
                 task.settle(Outcome.UNFINISHED)
             else:
                 task.cut(Outcome.UNFINISHED)
+
+    def stranded(self) -> str:
+        """Which transfers will never arrive, in words."""
+        changes = (time for times in self.layout.outages.values() for time in times if time != NEVER)
+        return "" if any(time >= self.clock.now for time in changes) else self.network.stranded()
 
     def _waiting(self) -> str:
         if stranded := self.network.stranded():

@@ -149,7 +149,7 @@ def _wasted_share(tasks: pd.DataFrame) -> float:
 
 
 def _notes(world: World, tasks: pd.DataFrame) -> list[str]:
-    notes = [world.stall] if world.stall else []
+    notes = list(filter(None, [world.stall or world.stranded()]))
     if not (tasks.outcome == "aggregated").any():
         notes.append("no update was applied")
     if idle := world.fleet.size - len(world.eligible):

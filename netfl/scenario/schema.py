@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, get_args, get_origin
 from pydantic import Field, model_validator
 
 from netfl.algorithms import ALGORITHMS
-from netfl.algorithms.averaging import Averaging
+from netfl.algorithms.averaging import SERVER_KEYS, Averaging
 from netfl.algorithms.base import Algorithm
 from netfl.algorithms.fedavg import FedAvg
 from netfl.algorithms.weights import ByValidation, Equal
@@ -79,6 +79,13 @@ class Scenario(Settings):
     @property
     def serverless(self) -> bool:
         return isinstance(self.protocol, Serverless)
+
+    def as_table(self) -> dict[str, Any]:
+        table = super().as_table()
+        if self.serverless:  # reading would refuse them
+            table["algorithm"] = {key: value for key, value in table["algorithm"].items() if key not in SERVER_KEYS}
+            table["network"] = {k: v for k, v in table["network"].items() if k not in ("server", "server_bandwidth")}
+        return table
 
     @property
     def own_models(self) -> bool:

@@ -29,7 +29,7 @@ class Carrier:
         # For each update on its way: the residual if it is refused, and if it is accepted.
         self._pending: dict[Key, tuple[Order[Values] | None, Order[Values]]] = {}
         self.reports: dict[Key, list[dict[str, Any]]] = {}
-        self._accepted: list[tuple[Key, float]] = []
+        self._accepted: list[tuple[Key, float, bool]] = []  # the last says that it arrived exactly
 
     def carry(self, sent: Order[Any], parcel: Parcel, bases: tuple[Order[State], ...]) -> Order[Any]:
         if parcel.compression and parcel.compression.error_feedback:
@@ -46,7 +46,7 @@ class Carrier:
 
     def settle(self, parcel: Parcel, accepted: bool, start: float) -> None:
         if accepted:
-            self._accepted.append((parcel.key, start))
+            self._accepted.append((parcel.key, start, not (parcel.compression or parcel.codings)))
         if parcel.key in self._pending and (residual := self._pending.pop(parcel.key)[accepted]):
             held = self._residuals.get(device := parcel.key[0])
             self._residuals[device] = Order(np.add, held, residual) if held else residual
@@ -84,7 +84,7 @@ class Carrier:
     def update_nmse(self, devices: int) -> float:
         """The mean over the devices' updates, plus that over the edge servers': an update passes through both."""
         tiers: dict[bool, list[float]] = {}
-        for key in (key for key, _ in self._accepted if key[2]):
+        for key in (key for key, _, exact in self._accepted if key[2] and (exact or key in self.reports)):
             tiers.setdefault(key[0] < devices, []).append(self.reports[key][-1]["nmse"] if key in self.reports else 0)
         return sum(sum(errors) / len(errors) for errors in tiers.values()) if tiers else math.nan
 
@@ -92,7 +92,7 @@ class Carrier:
         """A row for each lossy hop of each message that the model took in."""
         return [
             {"sender": key[0], "start_s": start, "direction": "up" if key[2] else "down", "hop": number, **hop}
-            for key, start in self._accepted
+            for key, start, _ in self._accepted
             for number, hop in enumerate(self.reports.get(key, ()))
         ]
 
