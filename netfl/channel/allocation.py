@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from netfl.channel.bound import Problem, distortion
-from netfl.channel.codes import Floats
 from netfl.channel.scheme import Scheme
 from netfl.errors import InputError
+from netfl.scenario.distributions import Floats
 from netfl.scenario.settings import Count, NonNegative, Positive, Settings
 
 MOST_BITS = 16

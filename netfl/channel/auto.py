@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from netfl.channel.catalogue import bit_counts, make_code
-from netfl.channel.codes import Floats
 from netfl.channel.quantizer import Values, peaks, tensors
 from netfl.channel.scheme import Mix, Scheme, mean_rate
+from netfl.scenario.distributions import Floats
 
 CHOICE_BITS = 16  # in the header
 MOST_BITS = 24  # all that a 32-bit float holds

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netfl.channel.codes import Floats
 from netfl.channel.scheme import Scheme
+from netfl.scenario.distributions import Floats
 
 
 def distortion(scheme: Scheme, magnitude: float) -> float:

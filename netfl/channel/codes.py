@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from scipy.special import gammaln, xlog1py, xlogy
 
 from netfl.channel.bits import LANES, ONES, Planes, ones
+from netfl.scenario.distributions import Floats
 
-Floats = NDArray[np.float64]
 SHORT = 64  # up to this length every number of erasures is measured
 COUNTS_LONG = 40
 PATTERNS_SHORT, PATTERNS_LONG = 2**15, 2**12

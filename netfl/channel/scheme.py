@@ -6,8 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netfl.channel.bits import LANES, Planes, bernoulli, pack, unpack
-from netfl.channel.codes import Code, Floats
+from netfl.channel.codes import Code
 from netfl.channel.quantizer import Values, dequantize, quantize
+from netfl.scenario.distributions import Floats
 
 # Erasure rates, each with its share: of a message in the order sent, or of all time.
 Mix = tuple[tuple[float, float], ...]

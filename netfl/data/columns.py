@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from netfl.errors import InputError, hint
+from netfl.scenario.distributions import Floats
 from netfl.scenario.sheets import Numerals
 
 LABEL_NAMES = ("label", "labels", "target", "class", "y")
@@ -89,7 +90,7 @@ class Table:
         distinct, codes = self._distinct(index)
         return self._text(index, distinct, codes)
 
-    def _quickly(self, index: int) -> NDArray[np.float64] | None:
+    def _quickly(self, index: int) -> Floats | None:
         """Plain numbers, at Arrow's speed."""
         column = self.columns[index]
         if self._is_text(index) and self.numerals.point_may_group:
@@ -101,7 +102,7 @@ class Table:
             return np.asarray(column.cast(pa.float64(), safe=False))
         return None
 
-    def _slowly(self, index: int, distinct: list[str], codes: NDArray[Any]) -> NDArray[np.float64]:
+    def _slowly(self, index: int, distinct: list[str], codes: NDArray[Any]) -> Floats:
         numbers = np.empty(len(distinct))
         for code, text in enumerate(distinct):
             try:

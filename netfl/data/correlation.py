@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field
 from scipy.special import ndtri
 
-from netfl.data.mixtures import Floats
 from netfl.data.split import Split
+from netfl.scenario.distributions import Floats
 from netfl.scenario.settings import Settings
 
 

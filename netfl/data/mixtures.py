@@ -3,13 +3,11 @@
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from netfl.data.dataset import Ints, by_label
 from netfl.engine.random import Stream
-
-Floats = NDArray[np.float64]
+from netfl.scenario.distributions import Floats
 
 
 class Mixtures:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from netfl.data.dataset import NOBODY, Dataset, Ints
-from netfl.data.mixtures import Floats, Mixtures
+from netfl.data.mixtures import Mixtures
 from netfl.engine.random import Stream
+from netfl.scenario.distributions import Floats
 
 _SUBSAMPLES = 2  # the branch of a partition's stream that thins test sets
 

@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from netfl.data.dataset import Dataset, Ints
-from netfl.data.mixtures import Floats
 from netfl.data.partitions import Alpha, Dirichlet, Iid, Labels, Partition
 from netfl.data.split import Disjoint, Split
 from netfl.engine.random import Stream
 from netfl.errors import InputError, blame
+from netfl.scenario.distributions import Floats
 from netfl.scenario.settings import Count, Whole
 
 MOST_LABELS = 1000

@@ -5,7 +5,6 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from netfl.devices.fleet import Fleet
 from netfl.devices.models import Device
@@ -13,15 +12,16 @@ from netfl.devices.workload import Workload
 from netfl.engine.clock import Clock
 from netfl.engine.random import Stream
 from netfl.engine.time import SECOND
+from netfl.scenario.distributions import Floats
 
 
-def seconds_for(fleet: Fleet, batch: Any, flop_per_sample: float) -> NDArray[np.float64]:
+def seconds_for(fleet: Fleet, batch: Any, flop_per_sample: float) -> Floats:
     """What one step on this many samples takes each device."""
     per_sample = np.where(np.isnan(fleet.flops), fleet.sample_time, flop_per_sample / fleet.flops)
     return np.where(np.isnan(fleet.step_time), batch * per_sample, fleet.step_time)
 
 
-def nominal_seconds(fleet: Fleet, work: Workload, steps: Any, batch: Any) -> NDArray[np.float64]:
+def nominal_seconds(fleet: Fleet, work: Workload, steps: Any, batch: Any) -> Floats:
     """A task on an idle network, at each device's stated speeds."""
     bits = 8 * work.message_bytes
     transfers = bits * work.cost.down / fleet.downlink + bits * work.cost.up / fleet.uplink + 2 * fleet.latency

@@ -11,6 +11,7 @@ from netfl.engine.time import SECOND
 from netfl.errors import InputError
 from netfl.protocols.pool import Devices, Pool
 from netfl.protocols.task import Task
+from netfl.scenario.distributions import Floats
 from netfl.scenario.settings import Extensible
 
 
@@ -135,7 +136,7 @@ class Fastest(Selection):
     declared: bool = False
     """Devices declare their speeds, and nothing else counts."""
 
-    def _seconds(self, pool: Pool) -> NDArray[np.float64]:
+    def _seconds(self, pool: Pool) -> Floats:
         if "seconds" not in pool.state:
             pool.state["seconds"] = np.zeros(len(pool.samples))
         return pool.declared_s if self.declared else pool.state["seconds"]
