@@ -2,12 +2,13 @@
 
 import math
 from functools import lru_cache
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 from netfl.channel.catalogue import bit_counts, check_block, make_code
+from netfl.channel.leg import Leg
 from netfl.channel.scheme import cuts
 from netfl.channel.weather import MOST_SPELLS, Weather
 from netfl.engine.time import ticks
@@ -17,17 +18,11 @@ from netfl.scenario.units import Delay
 LONGEST_FRAME = 4096
 
 
-class Delivery(NamedTuple):
-    uses: int
-    delay: int = 0  # spent waiting for feedback
-    lost: bool = False
-
-
 class Retransmission(Settings):
     feedback_delay: Delay
     """From the end of an attempt until the sender knows how it went."""
 
-    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Delivery:
+    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Leg:
         raise NotImplementedError
 
 
@@ -46,8 +41,9 @@ class Packets(Retransmission):
     def loss(self, design: float, erasure: float) -> float:
         return erasure
 
-    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Delivery:
+    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Leg:
         missing, uses, delay = -(-bits // self.carries()), 0, 0
+        first_attempt = missing * self.length
         for attempt in range(self.retries + 1):
             delay = attempt * ticks(self.feedback_delay)
             met = weather.met(uses, delay, missing * self.length)
@@ -55,7 +51,7 @@ class Packets(Retransmission):
             counts = np.diff(cuts(met, missing))
             if not (missing := int(rng.binomial(counts, [self.loss(weather.mean, rate) for _, rate in met]).sum())):
                 break
-        return Delivery(uses, delay, missing > 0)
+        return Leg(uses, delay, lost=missing > 0, repeated=uses - first_attempt)
 
 
 class Frames(Packets):
@@ -96,7 +92,7 @@ class Frames(Packets):
     def loss(self, design: float, erasure: float) -> float:
         return 1 - make_code(self.code, self.length, self.carries(), _coarse(design)).clean(erasure)
 
-    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Delivery:
+    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Leg:
         return Packets.deliver(self.designed(_coarse(weather.mean)), bits, weather, rng)
 
 
@@ -106,21 +102,21 @@ class Incremental(Retransmission):
 
     kind: Literal["incremental"] = "incremental"
 
-    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Delivery:
+    def deliver(self, bits: int, weather: Weather, rng: np.random.Generator) -> Leg:
         delay, missing, uses = ticks(self.feedback_delay), bits, 0
         if weather.mean > 1 - 1e-6:
-            return Delivery(bits, delay, lost=True)
+            return Leg(bits, delay, lost=True)
         for _ in range(MOST_SPELLS):
             erasure, lasts = weather.spell(uses, 0)
             if lasts > 2**62:
                 break
             if (through := int(rng.binomial(int(lasts), 1 - erasure))) >= missing:
                 # The symbols that got through lie uniformly in the spell, so the last one needed is an order statistic.
-                return Delivery(
-                    uses + missing + round((lasts - through) * rng.beta(missing, through - missing + 1)), delay
-                )
+                uses += missing + round((lasts - through) * rng.beta(missing, through - missing + 1))
+                return Leg(uses, delay, repeated=uses - bits)
             missing, uses = missing - through, uses + int(lasts)
-        return Delivery(uses + missing + int(rng.negative_binomial(missing, 1 - weather.mean)), delay)
+        uses += missing + int(rng.negative_binomial(missing, 1 - weather.mean))
+        return Leg(uses, delay, repeated=uses - bits)
 
 
 def _coarse(erasure: float) -> float:

@@ -1,16 +1,14 @@
 """The channels of one run's links, and what they make of each message on the clock: air time, delay and loss."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from netfl.channel.compression import Compression
 from netfl.channel.hop import Coding, Payload, uses
-from netfl.channel.retransmission import Packets, Retransmission
+from netfl.channel.leg import Leg
 from netfl.channel.scheme import Mix
 from netfl.channel.settings import Channel
 from netfl.channel.weather import Bursty, Weather
@@ -35,17 +33,6 @@ class Medium:
 
     def mean_mix(self) -> Mix:
         return self.channel.expected(float(self.erasures.mean()))
-
-
-class Leg(NamedTuple):
-    """What one link does to one message."""
-
-    uses: int
-    delay: int = 0
-    lost: bool = False
-    coding: Coding | None = None  # set if values arrive damaged
-    repeated: int = 0  # of the uses, those after the first attempt
-    bit_per_s: float = math.inf  # of the link
 
 
 def media_of(
@@ -125,9 +112,8 @@ class Channels:
             means = ticks(bursts.good), ticks(bursts.bad)
             weather = Bursty(weather.expected, self._spells, link, means, message.start, bit_per_s)
         if resending := channel.retransmission:
-            sent, delay, lost = resending.deliver(8 * message.size, weather, np.random.default_rng(seed))
-            repeated = sent - _first_attempt(resending, 8 * message.size, weather.expected)
-            return Leg(sent, delay, lost, None, repeated, bit_per_s)
+            leg = resending.deliver(8 * message.size, weather, np.random.default_rng(seed))
+            return leg._replace(bit_per_s=bit_per_s)
         # Peers go at their own pace, so some pass the last round of a schedule.
         length, bits = (
             medium.schedule[min(message.round, len(medium.schedule) - 1)] if medium.schedule else channel.block
@@ -135,14 +121,6 @@ class Channels:
         total = uses(channel, length, message.payload)
         coding = Coding(channel, length, bits, weather.expected, weather.met(0, 0, total), seed)
         return Leg(total, coding=coding, bit_per_s=bit_per_s)
-
-
-@lru_cache(2**14)
-def _first_attempt(resending: Retransmission, bits: int, expected: Mix) -> int:
-    """The uses that a message takes if nothing has to be sent again. No draw affects them."""
-    if not isinstance(resending, Packets):
-        return bits
-    return resending.model_copy(update={"retries": 0}).deliver(bits, Weather(expected), np.random.default_rng(0)).uses
 
 
 class Message:

@@ -5,10 +5,11 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from netfl.channel.leg import Leg
 from netfl.devices.fleet import Fleet
 from netfl.engine.clock import Action, Clock, Phase, Timer
 from netfl.engine.time import ticks
-from netfl.network.channels import Leg, Message
+from netfl.network.channels import Message
 from netfl.network.layout import Layout
 from netfl.network.levels import Levels, Pipe
 from netfl.network.paths import AIR, UNLIMITED, exact_rate
