@@ -8,8 +8,20 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from netfl.results.files import versions
-from netfl.study.ledger import Entry, Ledger
-from netfl.study.work import Advanced, Evaluated, Failed, Finished, Hear, Job, Message, Restarted, Saved, Started, Work
+from netfl.study.logbook import Entry, Logbook
+from netfl.study.work import (
+    Advanced,
+    Evaluated,
+    Failed,
+    Finished,
+    Hear,
+    Message,
+    Restarted,
+    Saved,
+    Started,
+    Ticket,
+    Work,
+)
 
 Progress = Callable[[str, int, float, int], None]  # the run at hand; the runs begun, done in fractions, and in all
 Callback = Callable[[dict[str, Any]], None]
@@ -21,74 +33,74 @@ log = logging.getLogger("netfl")
 class Workers(Protocol):
     def threads(self, runs: int) -> int: ...
 
-    def run(self, work: Work, jobs: Iterable[Job], threads: Sequence[int], hear: Hear) -> None: ...
+    def run(self, work: Work, tickets: Iterable[Ticket], threads: Sequence[int], hear: Hear) -> None: ...
 
 
 class Batch:
-    def __init__(self, ledger: Ledger, work: Work, progress: Progress, callback: Callback | None) -> None:
-        self._ledger, self._work, self._progress, self._callback = ledger, work, progress, callback
-        self._todo = {entry.folder: entry for entry in ledger.entries if not entry.outcome}
-        self._done = len(ledger.entries) - len(self._todo)
+    def __init__(self, logbook: Logbook, work: Work, progress: Progress, callback: Callback | None) -> None:
+        self._logbook, self._work, self._progress, self._callback = logbook, work, progress, callback
+        self._todo = {entry.folder: entry for entry in logbook.entries if not entry.outcome}
+        self._done = len(logbook.entries) - len(self._todo)
         self._running: dict[str, float] = {}
         self._evaluated: dict[str, tuple[float, int]] = {}
         self._unsaved = False  # whether a checkpoint has failed
         self._stale, self._summary_due = False, -math.inf
-        self.failures: list[tuple[Job, Failed]] = []
+        self.failures: list[tuple[Ticket, Failed]] = []
 
     def run(self, workers: Workers) -> None:
-        ledger, todo = self._ledger, list(self._todo.values())
+        logbook, todo = self._logbook, list(self._todo.values())
         if self._done:
-            log.info("%s: %d of %d runs have finished already", ledger.folder, self._done, len(ledger.entries))
-        if ledger.others:
+            log.info("%s: %d of %d runs have finished already", logbook.folder, self._done, len(logbook.entries))
+        if logbook.others:
             log.warning(
-                "%s keeps %d finished runs that the scenario no longer names", ledger.folder, len(ledger.others)
+                "%s keeps %d finished runs that the scenario no longer names", logbook.folder, len(logbook.others)
             )
-        made_with = {pair for entry in ledger.earlier for pair in entry.about.get("versions", {}).items()}
+        made_with = {pair for entry in logbook.earlier for pair in entry.about.get("versions", {}).items()}
         if todo and (other := ", ".join(map(" ".join, sorted(made_with - versions().items())))):
-            log.warning("%s has runs made with %s, which new runs may not match", ledger.folder, other)
+            log.warning("%s has runs made with %s, which new runs may not match", logbook.folder, other)
         try:
             if todo:
-                ledger.plan(todo, workers.threads(len(todo)))
-                workers.run(self._work, self._jobs(todo), [entry.about["threads"] for entry in todo], self._hear)
+                logbook.plan(todo, workers.threads(len(todo)))
+                workers.run(self._work, self._tickets(todo), [entry.about["threads"] for entry in todo], self._hear)
         except BaseException:
             with suppress(OSError):  # a full disk must not hide what ended the study
-                ledger.close()
+                logbook.close()
             raise
-        ledger.close()
+        logbook.close()
 
-    def _jobs(self, entries: list[Entry]) -> Iterator[Job]:
+    def _tickets(self, entries: list[Entry]) -> Iterator[Ticket]:
         for entry in entries:
-            checkpoint = self._ledger.checkpoint(entry)
-            yield Job(entry.folder, entry.variant, entry.about["seed"], entry.about["threads"], checkpoint)
+            checkpoint = self._logbook.checkpoint(entry)
+            yield Ticket(entry.folder, entry.variant, entry.about["seed"], entry.about["threads"], checkpoint)
 
-    def _hear(self, job: Job, message: Message) -> None:
-        entry = self._todo[job.folder]
+    def _hear(self, ticket: Ticket, message: Message) -> None:
+        entry = self._todo[ticket.folder]
         match message:
             case Started():
-                self._running[job.folder] = 0
+                self._running[ticket.folder] = 0
             case Advanced(fraction):
-                self._running[job.folder] = fraction
+                self._running[ticket.folder] = fraction
             case Evaluated(row):
                 self._pass_on(entry, row)
             case Saved(checkpoint):
                 self._save(entry, checkpoint)
             case Restarted(reason):
-                self._ledger.set_aside(entry, reason)
+                self._logbook.set_aside(entry, reason)
             case Finished():
-                self._ledger.finish(entry, message)
+                self._logbook.finish(entry, message)
             case Failed():
-                self.failures.append((job, message))
-                self._ledger.fail(entry, message)
+                self.failures.append((ticket, message))
+                self._logbook.fail(entry, message)
                 if len(self._todo) > 1:  # or the study's own error follows at once
                     log.warning("%s failed: %s", entry.label, message.error)
         if isinstance(message, Finished | Failed):
-            self._running.pop(job.folder, None)
+            self._running.pop(ticket.folder, None)
             self._done, self._stale = self._done + 1, True
         name = "tuning " * self._work.validation + entry.label
         begun, done = self._done + len(self._running), self._done + sum(self._running.values())
-        self._progress(name, begun, done, len(self._ledger.entries))
+        self._progress(name, begun, done, len(self._logbook.entries))
         if self._stale and (start := time.monotonic()) > self._summary_due:
-            self._ledger.write_summary()
+            self._logbook.write_summary()
             self._stale = False
             self._summary_due = start + max(SUMMARY_PERIOD_S, (time.monotonic() - start) / SUMMARY_SHARE)
 
@@ -100,7 +112,7 @@ class Batch:
 
     def _save(self, entry: Entry, checkpoint: bytes) -> None:
         try:
-            self._ledger.save(entry, checkpoint)
+            self._logbook.save(entry, checkpoint)
         except OSError as error:
             if not self._unsaved:
                 log.warning("%s goes on without a new checkpoint: %s", entry.label, error)

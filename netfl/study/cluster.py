@@ -12,7 +12,7 @@ from typing import Any
 
 from netfl.errors import InputError
 from netfl.study.parcel import pack, unpack
-from netfl.study.work import Failed, Finished, Hear, Job, Message, Saved, Started, Work, failure, perform
+from netfl.study.work import Failed, Finished, Hear, Message, Saved, Started, Ticket, Work, failure, perform
 
 CONNECT_S = 10
 POLL_S = 0.02
@@ -35,24 +35,24 @@ class Cluster:
         """A worker performs one run at a time, with its threads."""
         return min(self._client.nthreads().values(), default=1)
 
-    def run(self, work: Work, jobs: Iterable[Job], threads: Sequence[int], hear: Hear) -> None:
+    def run(self, work: Work, tickets: Iterable[Ticket], threads: Sequence[int], hear: Hear) -> None:
         from distributed import Queue
 
         inbox = Queue(client=self._client)
         # A task's result, unlike scattered data, can be made again after every worker has died.
         parcel = self._submit(bytes, pack(work, with_files=True))
-        waiting = iter(jobs)
-        flying: dict[str, tuple[Any, Job]] = {}
+        waiting = iter(tickets)
+        flying: dict[str, tuple[Any, Ticket]] = {}
         saved: dict[str, bytes] = {}
 
-        def submit(job: Job) -> None:
-            future = self._submit(_perform, parcel, pickle.dumps(job), inbox)
-            flying[future.key] = future, job
+        def submit(ticket: Ticket) -> None:
+            future = self._submit(_perform, parcel, pickle.dumps(ticket), inbox)
+            flying[future.key] = future, ticket
 
         try:
             while True:
-                for job in islice(waiting, MOST_SUBMITTED - len(flying)):
-                    submit(job)
+                for ticket in islice(waiting, MOST_SUBMITTED - len(flying)):
+                    submit(ticket)
                 if not flying:
                     return
                 time.sleep(POLL_S)
@@ -60,18 +60,18 @@ class Cluster:
                 for key, message in map(pickle.loads, inbox.get(batch=True)):
                     if key not in flying:
                         continue
-                    future, job = flying[key]
+                    future, ticket = flying[key]
                     if isinstance(message, Started) and key in saved and not future.done():
                         # Its worker died, and Dask has begun the task afresh. It can go on from its checkpoint.
                         flying.pop(key)[0].cancel()
-                        submit(job._replace(checkpoint=saved.pop(key)))
+                        submit(ticket._replace(checkpoint=saved.pop(key)))
                     elif isinstance(message, Saved):
                         saved[key] = message.checkpoint
-                    hear(job, message)
+                    hear(ticket, message)
                 for key in filter(flying.__contains__, done):
-                    future, job = flying.pop(key)
+                    future, ticket = flying.pop(key)
                     saved.pop(key, None)
-                    hear(job, _outcome(future))
+                    hear(ticket, _outcome(future))
         finally:
             inbox.close()
 
@@ -91,7 +91,7 @@ def _outcome(future: Any) -> Finished | Failed:
 _unpacked = lru_cache(maxsize=1)(unpack)
 
 
-def _perform(parcel: bytes, job: bytes, inbox: Any) -> Finished | Failed:
+def _perform(parcel: bytes, ticket: bytes, inbox: Any) -> Finished | Failed:
     from distributed import get_worker
 
     worker = get_worker()
@@ -103,4 +103,4 @@ def _perform(parcel: bytes, job: bytes, inbox: Any) -> Finished | Failed:
         inbox.put(pickle.dumps((key, message)))
 
     with _TURN:
-        return perform(_unpacked(parcel), pickle.loads(job), tell)
+        return perform(_unpacked(parcel), pickle.loads(ticket), tell)

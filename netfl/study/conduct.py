@@ -18,8 +18,8 @@ from netfl.study import tuning
 from netfl.study.batch import Batch, Callback, Progress, Workers
 from netfl.study.cluster import Cluster
 from netfl.study.identity import identities
-from netfl.study.ledger import ERROR, Entry, Ledger
 from netfl.study.local import Local
+from netfl.study.logbook import ERROR, Entry, Logbook
 from netfl.study.work import Failed, Work
 
 MOST_JOBS = 4096
@@ -106,34 +106,34 @@ class Conductor:
                 Local(options.jobs, self._work.device) if options.cluster is None else Cluster(options.cluster, cleanup)
             )
             folder = cleanup.enter_context(claimed(options.out, study.name, options.resume))
-            ledger, chosen = Ledger(folder), list(range(len(study.variants)))
-            ledger.check(self._entries(self._work, chosen, study.seeds))
+            logbook, chosen = Logbook(folder), list(range(len(study.variants)))
+            logbook.check(self._entries(self._work, chosen, study.seeds))
             (folder / "runs").mkdir(exist_ok=True)
             tuned: dict[str, Table] = {}
             try:
                 if study.tune:
                     chosen, tuned = self._tune(study.tune, folder, workers)
-                ledger.enter(self._entries(self._work, chosen, study.seeds))
+                logbook.enter(self._entries(self._work, chosen, study.seeds))
                 if study.tune:  # beside the pick, an earlier pick would invite choosing by the test set
-                    ledger.leave_out_other_points()
+                    logbook.leave_out_other_points()
                 about = {"name": study.name, "baseline": study.baseline, "tuning": tuned}
                 write_whole(folder / "study.json", encode_json(about))
-                self._perform(ledger, self._work, workers)
+                self._perform(logbook, self._work, workers)
             except KeyboardInterrupt:
                 self._report(folder)
                 raise
             self._report(folder)
-        self._raise_failures(folder, ledger)
+        self._raise_failures(folder, logbook)
         return folder
 
     def _tune(self, tune: Tune, folder: Path, workers: Workers) -> tuple[list[int], dict[str, Table]]:
         study, work = self._work.study, replace(self._work, validation=True)
         contests = tuning.contests(study, tune)
-        ledger = Ledger(folder / "tuning")
-        ledger.enter(self._entries(work, tuning.rivals(contests), tune.seeds(study.seeds[0])))
-        self._perform(ledger, work, workers)
+        logbook = Logbook(folder / "tuning")
+        logbook.enter(self._entries(work, tuning.rivals(contests), tune.seeds(study.seeds[0])))
+        self._perform(logbook, work, workers)
         outcomes: dict[int, list[Table]] = {}
-        for entry in ledger.entries:
+        for entry in logbook.entries:
             outcomes.setdefault(entry.variant, []).append(entry.outcome or {})
         chosen, tuned = [], {}
         for name, points in contests.items():
@@ -157,12 +157,12 @@ class Conductor:
             for seed in seeds
         ]
 
-    def _perform(self, ledger: Ledger, work: Work, workers: Workers) -> None:
-        batch = Batch(ledger, work, self._progress, self._options.callback)
+    def _perform(self, logbook: Logbook, work: Work, workers: Workers) -> None:
+        batch = Batch(logbook, work, self._progress, self._options.callback)
         batch.run(workers)
-        for job, failed in sorted(batch.failures, key=lambda failure: (failure[0].variant, failure[0].seed)):
-            place = work.study.place(work.study.variants[job.variant])
-            self._failures.append((ledger.folder / job.folder, place, failed))
+        for ticket, failed in sorted(batch.failures, key=lambda failure: (failure[0].variant, failure[0].seed)):
+            place = work.study.place(work.study.variants[ticket.variant])
+            self._failures.append((logbook.folder / ticket.folder, place, failed))
 
     def _report(self, folder: Path) -> None:
         if (folder / "summary.csv").exists():
@@ -172,11 +172,11 @@ class Conductor:
                 self.reported = folder, baseline
                 build_report(folder, baseline)
 
-    def _raise_failures(self, folder: Path, ledger: Ledger) -> None:
+    def _raise_failures(self, folder: Path, logbook: Logbook) -> None:
         if not self._failures:
             return
         run, place, first = self._failures[0]
-        nothing_ran = all(entry.outcome and entry.outcome["stop_reason"] == FAILED for entry in ledger.entries)
+        nothing_ran = all(entry.outcome and entry.outcome["stop_reason"] == FAILED for entry in logbook.entries)
         if nothing_ran and first.bad_input:  # such as a limit that only running could show
             with blame(place):
                 raise InputError(first.error)

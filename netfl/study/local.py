@@ -17,7 +17,7 @@ from joblib import cpu_count
 from joblib.externals.loky.backend import get_context
 
 from netfl.study.parcel import pack, unpack
-from netfl.study.work import Failed, Finished, Hear, Job, Work, perform
+from netfl.study.work import Failed, Finished, Hear, Ticket, Work, perform
 from netfl.training.gpu import processor
 
 ORPHAN_CHECK_S = 0.1
@@ -38,26 +38,26 @@ class Local:
         jobs = min(self._jobs, runs)
         return self._all if jobs <= 1 else max(1, self._cores // jobs)
 
-    def run(self, work: Work, jobs: Iterable[Job], threads: Sequence[int], hear: Hear) -> None:
-        """Perform the jobs, which need so many threads each. Resumed ones may need more than a share of the cores."""
+    def run(self, work: Work, tickets: Iterable[Ticket], threads: Sequence[int], hear: Hear) -> None:
+        """Perform the runs, which need so many threads each. Resumed ones may need more than a share of the cores."""
         width = min(self._jobs, len(threads), max(self._jobs, self._cores) // max(threads))
         if width > 1:
-            self._in_workers(work, jobs, width, hear)
+            self._in_workers(work, tickets, width, hear)
             return
-        for job in jobs:
-            hear(job, perform(work, job, partial(hear, job)))
+        for ticket in tickets:
+            hear(ticket, perform(work, ticket, partial(hear, ticket)))
 
-    def _in_workers(self, work: Work, jobs: Iterable[Job], width: int, hear: Hear) -> None:
+    def _in_workers(self, work: Work, tickets: Iterable[Ticket], width: int, hear: Hear) -> None:
         """Not an executor: runs report as they go, and a worker that dies must take only its own run with it."""
         # Unlike multiprocessing's spawn, loky's does not run the user's script again.
         context = multiprocessing.get_context("fork") if self._forks else get_context("loky")
         load = work if self._forks else pack(work, with_files=False)
-        waiting = iter(jobs)
+        waiting = iter(tickets)
         workers: dict[Connection, Any] = {}
-        busy: dict[Connection, Job] = {}
+        busy: dict[Connection, Ticket] = {}
 
         def give_next(line: Connection | None = None) -> None:
-            if (job := next(waiting, None)) is None:
+            if (ticket := next(waiting, None)) is None:
                 return
             if line is None:
                 line, far_end = multiprocessing.Pipe()
@@ -65,9 +65,9 @@ class Local:
                 process.start()
                 workers[line] = process
                 far_end.close()
-            busy[line] = job
+            busy[line] = ticket
             with suppress(OSError):  # if it has died, reading will say so
-                line.send(job)
+                line.send(ticket)
 
         try:
             for _ in range(width):
@@ -79,11 +79,11 @@ class Local:
                         message, alive = line.recv(), True
                     except (EOFError, OSError):
                         message, alive = _death(workers.pop(line)), False
-                    job = busy[line]
+                    ticket = busy[line]
                     if isinstance(message, Finished | Failed):
                         del busy[line]
                         give_next(line if alive else None)  # first, so that it works while the files are written
-                    hear(job, message)
+                    hear(ticket, message)
         finally:
             for process in workers.values():
                 process.terminate()
@@ -101,14 +101,14 @@ def _serve(line: Connection, load: Work | bytes, parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # OpenMP's threads do not survive a fork, and their owner would wait for them. A new thread gets its own.
-    thread = threading.Thread(target=_take_jobs, args=(line, load))
+    thread = threading.Thread(target=_take_tickets, args=(line, load))
     thread.start()
     while thread.is_alive() and os.getppid() == parent:
         time.sleep(ORPHAN_CHECK_S)
     os._exit(1)
 
 
-def _take_jobs(line: Connection, load: Work | bytes) -> None:
+def _take_tickets(line: Connection, load: Work | bytes) -> None:
     work = load if isinstance(load, Work) else unpack(load)
     with suppress(EOFError, ConnectionError):
         while True:

@@ -39,7 +39,9 @@ class Work:
         return Run(scenario, seed, self.inputs, self.timing_only, self.validation, self.device)
 
 
-class Job(NamedTuple):
+class Ticket(NamedTuple):
+    """One run, as a worker is given it."""
+
     folder: str  # names the run
     variant: int
     seed: int
@@ -81,21 +83,21 @@ class Failed(NamedTuple):
 
 Message = Started | Advanced | Evaluated | Saved | Restarted | Finished | Failed
 Tell = Callable[[Message], None]
-Hear = Callable[[Job, Message], None]
+Hear = Callable[[Ticket, Message], None]
 
 
-def perform(work: Work, job: Job, tell: Tell) -> Finished | Failed:
+def perform(work: Work, ticket: Ticket, tell: Tell) -> Finished | Failed:
     """An error in the run is its outcome. One raised by `tell` is not the run's, and passes."""
-    line = _Line(job.checkpoint, tell)
+    line = _Line(ticket.checkpoint, tell)
     tell(Started())
     try:
-        with _threads(job.threads):
+        with _threads(ticket.threads):
             try:
-                record = line.execute(work, job)
+                record = line.execute(work, ticket)
             except Unusable as reason:
                 line.checkpoint = None
                 line.tell(Restarted(str(reason)))
-                record = line.execute(work, job)
+                record = line.execute(work, ticket)
             return Finished(record.summary, record.details | {"versions": versions()}, encode_run(record))
     except (Exception, SystemExit) as error:
         if line.broken:
@@ -117,9 +119,9 @@ class _Line:
         self.broken: Exception | None = None
         self._told = -math.inf
 
-    def execute(self, work: Work, job: Job) -> Record:
+    def execute(self, work: Work, ticket: Ticket) -> Record:
         evaluated = (lambda row: self.tell(Evaluated(row))) if work.watched else None
-        return work.run(job.variant, job.seed).execute(self._advance, evaluated, self)
+        return work.run(ticket.variant, ticket.seed).execute(self._advance, evaluated, self)
 
     def tell(self, message: Message) -> None:
         try:

@@ -51,7 +51,7 @@ class Entry:
         return {"variant": about["variant"], **about["sweep"], "seed": about["seed"], **values, "folder": self.folder}
 
 
-class Ledger:
+class Logbook:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.entries: list[Entry] = []  # the runs that the scenario names, in its order
