@@ -72,6 +72,7 @@ def test_a_runs_clients_can_be_read_back_as_a_fleet(timeline):
         ("step_time (ms);latency (s)\n1,250;2\n", "could be decimal or group thousands"),
         ("step_time (ms);latency (s)\n1,5;2.5\n", "mixes decimal points"),
         ("name,step_time (s)\na,1\nTotal,1\n", "line 3 (Total) looks like a summary"),
+        ("name,step_time (s)\na,1\nCount,1\n", "line 3 (Count) looks like a summary"),
         ("name,step_time (s)\na,1\nb,1\n,2\n", "line 4 alone has no name"),
         ("step_time (s),upload\n1,unlimited\n1,2 Mbps\n", "column 'upload' is unknown"),
         ("step_time (s),samples\n1,1000\n", "column 'samples' is unknown"),

@@ -15,11 +15,10 @@ from pyarrow import csv as arrow_csv
 from netfl.data.columns import LABEL_NAMES, MISSING, Table
 from netfl.data.reading import content
 from netfl.errors import InputError, blame
-from netfl.scenario.sheets import Numerals, Row, cell, is_comment, is_number, separator_of
+from netfl.scenario.sheets import Numerals, Row, cell, is_comment, is_number, is_summary, separator_of
 
 TOP_ROWS = 60
 MOST_COLUMNS = 200_000
-_FOOTER = re.compile(r"(grand |sub)?(totals?|sum|mean|avg|average|median|min|max|count)[.:]?", re.IGNORECASE)
 
 
 def read_csv(path: Path, header: bool | None, names: set[str]) -> Table:
@@ -118,7 +117,7 @@ def _odd_ending(column: pa.ChunkedArray, closed: bool) -> str:
     last = column[-1].as_py()
     if not last or is_number(last) or pc.sum(pc.equal(column, last)).as_py() > 1:
         return ""
-    if _FOOTER.fullmatch(last):
+    if is_summary(last):
         return f"{last!r} looks like a summary, not a sample; delete the row"
     if not closed and pc.sum(pc.starts_with(column, last)).as_py() > 2:
         return f"the last cell, {last!r}, is only the start of those above; is the file cut short?"

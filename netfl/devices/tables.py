@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from netfl.errors import InputError, blame, hint
-from netfl.scenario.sheets import Row, Sheet, cell, is_number, unit_of
+from netfl.scenario.sheets import Row, Sheet, cell, is_number, is_summary, unit_of
 from netfl.scenario.units import DELAY, DURATION, ENERGY, POWER, RATE, SPEED
 
 SPEEDS = ("step_time", "sample_time", "flops")
@@ -20,7 +20,6 @@ COLUMNS = {
 IDS = {"", "id", "no", "index", "name", "device", "device_id", "client", "client_id", "group"}
 RESULTS = {"edge", "erasure", "samples", "tasks", "aggregated", "weight", "accuracy", "energy_j"}  # in a clients.csv
 GROUP_KEYS = {"preset", "offline", "availability", "count", "jitter", "slowdown", "failure", "cell", "channel"}
-_FOOTER = re.compile(r"(grand |sub)?(totals?|sum|mean|avg|average|median|min|max)[.:]?", re.IGNORECASE)
 _HEADING = re.compile(rf"({'|'.join(COLUMNS).replace('_', '[ _-]?')})(?![a-z])(.*)|(at)()|(flop)(_per_s)", re.I | re.S)
 
 
@@ -99,5 +98,5 @@ def _check_rows(rows: list[Row], header: list[str]) -> None:
     for line, cells in rows:
         if any(cells[len(header) :]):
             raise InputError(f"line {line} has more cells than the header")
-        if _FOOTER.fullmatch(first := next(filter(None, cells))):
+        if is_summary(first := next(filter(None, cells))):
             raise InputError(f"line {line} ({first}) looks like a summary, not a device; remove it")

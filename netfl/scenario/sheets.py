@@ -17,6 +17,7 @@ from netfl.scenario.units import Dimension
 Row = tuple[int, list[str]]  # line number and cells
 
 _CELL = re.compile(r"([-+]?[\d.,]*\d[.,]?(?:[eE][-+]?\d+)?)(\D*)")
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|avg|average|median|min|max|count)[.:]?", re.IGNORECASE)
 _SPACERS = re.compile(r"[\s'\N{RIGHT SINGLE QUOTATION MARK}]")
 # A mark is surely decimal unless it could group thousands: "0,123", "1,23", "1234,567" and "1.234,567" are sure.
 _SURELY = r"(?<![\d.,])(?:0|\d{{4,}}|\d+(?:{other}\d{{3}})+){mark}\d|\d{mark}(?:\d{{1,2}}|\d{{4,}})(?![\d.,])"
@@ -119,6 +120,11 @@ def cell(cells: list[str], index: int) -> str:
 
 def is_number(text: str) -> bool:
     return bool(re.match(r"[-+]?[.,]?\d", text) and _CELL.fullmatch(_SPACERS.sub("", text)))
+
+
+def is_summary(text: str) -> bool:
+    """Whether a cell heads a row of totals."""
+    return bool(_SUMMARY.fullmatch(text))
 
 
 def unit_of(heading: str) -> str:
