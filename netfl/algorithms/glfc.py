@@ -52,8 +52,7 @@ class Glfc(Averaging):
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
-        if setup.split.dataset.regression:
-            raise InputError("needs labels, which regression lacks")
+        setup.split.dataset.require_labels()
         if len(setup.stages.starts) == 1:
             defaults = type(self).model_fields  # a stored scenario spells them out
             changed = [key for key in ("memory", "perturbation") if getattr(self, key) != defaults[key].default]

@@ -36,8 +36,8 @@ class Weighting(Settings):
         raise NotImplementedError
 
     def check(self, setup: Setup) -> None:
-        if self.needs_labels and setup.split.dataset.regression:
-            raise InputError("needs labels, which regression lacks", "weights")
+        if self.needs_labels:
+            setup.split.dataset.require_labels("weights")
 
     @property
     def needs_server_data(self) -> bool:

@@ -53,6 +53,10 @@ class Dataset:
         """The width of a model's output."""
         return self.classes or self.train.y.shape[1]
 
+    def require_labels(self, key: str = "") -> None:
+        if self.regression:
+            raise InputError("needs labels, which regression lacks", key)
+
     def name_of(self, label: int) -> str:
         return self.names[label] if self.names else str(label)
 

@@ -213,8 +213,8 @@ class Data(Settings):
             _check_fleet(dataset.clients, devices)
             return Disjoint(dataset, dataset.train.owner, devices, stream)
         with blame("data.partition"):
-            if partition.needs_labels and dataset.regression:
-                raise InputError("needs labels, which regression lacks")
+            if partition.needs_labels:
+                dataset.require_labels()
             return partition.split(dataset if isinstance(partition, Writer) else dataset.pooled(), devices, stream)
 
 

@@ -48,8 +48,7 @@ class ServerData(Settings):
 
 def long_tail(dataset: Dataset, factor: float, rng: np.random.Generator) -> Dataset:
     """Label c of L keeps at most n / factor^(c / (L - 1)) samples, and at least one; n is the largest label's."""
-    if dataset.regression:
-        raise InputError("needs labels, which regression lacks")
+    dataset.require_labels()
     sizes = np.bincount(labels := dataset.train.y)
     kept = np.ones_like(sizes)
     kept[sizes > 0] = np.maximum(sizes.max() / factor ** np.linspace(0, 1, np.count_nonzero(sizes)) + 1e-9, 1)
