@@ -47,25 +47,32 @@ class Results:
 def load_results(folder: str | os.PathLike[str]) -> Results:
     """The tables of a folder that `simulate` wrote. A run that failed is in `summary` alone."""
     folder = Path(folder)
+    with reading(folder):
+        summary = read_csv(folder / "summary.csv")
+        finished = summary[summary.stop_reason != FAILED]
+        runs = [folder / run for run in finished["folder"]]
+        for run in runs:
+            read_about(run)
+        tables: list[Sequence[pd.DataFrame | None]] = [
+            [read_csv(run / "metrics.csv") for run in runs],
+            [pd.read_parquet(run / "tasks.parquet") for run in runs],
+            [read_csv(run / "clients.csv") for run in runs],
+            *([_if_written(run / f"{name}.parquet") for run in runs] for name in OPTIONAL_TABLES),
+        ]
+    keys = finished[[*run_keys(summary), "seed"]]
+    return Results(folder, summary, *(_joined(keys, parts) for parts in tables))
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """A file of the folder that is missing or damaged is bad input."""
     with blame(folder):
         try:
-            summary = read_csv(folder / "summary.csv")
-            finished = summary[summary.stop_reason != FAILED]
-            runs = [folder / run for run in finished["folder"]]
-            for run in runs:
-                read_about(run)
-            tables: list[Sequence[pd.DataFrame | None]] = [
-                [read_csv(run / "metrics.csv") for run in runs],
-                [pd.read_parquet(run / "tasks.parquet") for run in runs],
-                [read_csv(run / "clients.csv") for run in runs],
-                *([_if_written(run / f"{name}.parquet") for run in runs] for name in OPTIONAL_TABLES),
-            ]
+            yield
         except InputError:
             raise
         except (OSError, ValueError, KeyError, AttributeError) as error:
             raise InputError(f"is not a whole folder of netfl results: {error}") from None
-    keys = finished[[*run_keys(summary), "seed"]]
-    return Results(folder, summary, *(_joined(keys, parts) for parts in tables))
 
 
 def _if_written(path: Path) -> pd.DataFrame | None:

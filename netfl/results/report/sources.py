@@ -2,17 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from netfl.errors import InputError, blame
+from netfl.errors import InputError
 from netfl.results.comparison import BYTES, ENERGY, FINAL, STAY, TIME, UPDATES, Comparison
-from netfl.results.files import read_about, read_csv
+from netfl.results.files import read_about, read_csv, reading
 from netfl.results.variants import Problem, Variant, gather, shorten
 
 
@@ -37,7 +36,7 @@ class Source:
         return self._metrics[run["folder"]]
 
     def table(self, run: dict[str, Any], name: str) -> pd.DataFrame:
-        with _reading(self.folder):
+        with reading(self.folder):
             path = self.folder / run["folder"] / name
             return read_csv(path) if path.suffix == ".csv" else pd.read_parquet(path)
 
@@ -45,7 +44,7 @@ class Source:
         return (self.folder / run["folder"] / name).exists()
 
     def run_json(self, variant: Variant) -> dict[str, Any]:
-        with _reading(self.folder):
+        with reading(self.folder):
             return read_about(self.folder / variant.finished[0]["folder"])
 
     def tuning(self) -> Comparison | None:
@@ -92,19 +91,8 @@ def read_sources(folders: Sequence[Path]) -> list[Source]:
     return sources
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    with blame(folder):
-        try:
-            yield
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError) as error:
-            raise InputError(f"is not a whole folder of netfl results: {error}") from None
-
-
 def _read(folder: Path) -> Source:
-    with _reading(folder):
+    with reading(folder):
         about = json.loads(path.read_text("utf-8")) if (path := folder / "study.json").exists() else {}
         if not (variants := gather(read_csv(folder / "summary.csv"))):
             raise InputError("has no run yet")
