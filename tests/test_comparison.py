@@ -10,7 +10,7 @@ from netfl.results.comparison import BYTES, FINAL, TIME, Comparison
 from netfl.results.intervals import mean_difference
 from netfl.results.table import comparison
 from netfl.results.variants import gather
-from netfl.results.wording import answer
+from netfl.results.verdict import answer
 
 NAN = math.nan
 # Times to the target that share no evaluation period worth the name.

@@ -17,7 +17,7 @@ from netfl.results.report import build, neighbours
 from netfl.results.report.canvas import canvas
 from netfl.results.report.details import Details
 from netfl.results.report.sources import read_sources
-from netfl.results.wording import answer
+from netfl.results.verdict import answer
 
 STORED = Path(__file__).parent / "stored/format-1"
 MARKUP = r"a <img src=x> $\frac{$"

@@ -11,6 +11,8 @@ import pandas as pd
 from netfl.results.intervals import Interval, mean_difference
 from netfl.results.variants import Problem, Variant
 
+MISHAPS = ("failed", "diverged", "stalled")  # among the reasons for a stop
+
 
 @dataclass(frozen=True)
 class Measure:
@@ -162,7 +164,7 @@ class Comparison:
             "measure": f"final_{variant.problem.metric or self.problem.metric}" if measure is FINAL else measure.name,
             "seeds": len(values),
             "seeds_with_value": int(np.isfinite(values).sum()),
-            **{reason: reasons.count(reason) for reason in ("failed", "diverged", "stalled")},
+            **{reason: reasons.count(reason) for reason in MISHAPS},
             "mean": values.mean() if whole else math.nan,
             "std": values.std(ddof=1) if whole and len(values) > 1 else math.nan,
             "baseline": self.baseline.label,

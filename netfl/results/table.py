@@ -12,16 +12,8 @@ from rich.text import Text
 
 from netfl.results.comparison import BYTES, DURATION, ENERGY, FINAL, PACE, TIME, Comparison, Measure
 from netfl.results.variants import Variant, gather
-from netfl.results.wording import (
-    amount,
-    answer,
-    end_times,
-    gain_parts,
-    incidents,
-    measure_name,
-    method,
-    unit_of,
-)
+from netfl.results.verdict import answer, end_times, incidents, method
+from netfl.results.wording import amount, gain_parts, measure_name, unit_of
 
 Columns = list[tuple[str, Callable[[Variant], str]]]  # each one's heading, and its cell for a variant
 

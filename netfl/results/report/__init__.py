@@ -14,7 +14,8 @@ from netfl.results.plots import STYLE
 from netfl.results.report import reasons, results
 from netfl.results.report.page import MAIN_FIGURE, Page
 from netfl.results.report.sources import read_sources
-from netfl.results.wording import answer, counted
+from netfl.results.verdict import answer
+from netfl.results.wording import counted
 
 _OURS = re.compile(
     r"(accuracy_vs_(time|rounds|bytes|energy)|gains|time_breakdown|timeline|outcomes|devices|labels|staleness"

@@ -12,7 +12,8 @@ from netfl.results.report.canvas import Look, heat_map, ranges, stacked_bars
 from netfl.results.report.page import Page
 from netfl.results.table import Columns, mean_of
 from netfl.results.variants import Variant
-from netfl.results.wording import TIMES, amount, listed, opponent
+from netfl.results.verdict import opponent
+from netfl.results.wording import TIMES, amount, listed
 
 MOST_TIMELINES = 6
 MOST_GRAPHS = 2

@@ -14,7 +14,8 @@ from netfl.results.report.page import MAIN_FIGURE, Page
 from netfl.results.report.sweeps import sweep_charts
 from netfl.results.table import Columns, end_columns, target_columns
 from netfl.results.variants import Variant
-from netfl.results.wording import INTERVAL, gain_parts, incidents, listed, method, metric_name
+from netfl.results.verdict import incidents, method
+from netfl.results.wording import INTERVAL, gain_parts, listed, metric_name
 
 MOST_CURVES = 35
 MOST_SETTINGS = 12

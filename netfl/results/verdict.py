@@ -1,0 +1,164 @@
+"""A comparison in sentences: the answer, what went wrong, and how to read the tables."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from netfl.results.comparison import (
+    DURATION,
+    FINAL,
+    MISHAPS,
+    PACE,
+    TIME,
+    Comparison,
+    advantage,
+    paired,
+)
+from netfl.results.intervals import CONFIDENCE
+from netfl.results.variants import Variant
+from netfl.results.wording import (
+    FRACTIONS,
+    INTERVAL,
+    TIMES,
+    amount,
+    counted,
+    gain_parts,
+    listed,
+    metric_name,
+    target_name,
+    unit_of,
+)
+
+DIFFERENCES = {"goal": "direction of the metric", "evaluation": "way of evaluating"}
+MOST_REMARKS = 20
+
+
+def answer(comparison: Comparison) -> str:
+    """The study's result in a sentence. It names a winner only where the intervals put every other variant behind."""
+    measure, leader = comparison.measure, comparison.leader
+    if not comparison.ran:
+        return "Every run failed."
+    if comparison.differences:
+        differing = [DIFFERENCES.get(key, key) for key in comparison.differences]
+        return f"These runs differ in their {listed(differing, 5)}, so they are not ranked."
+    if not leader:
+        return f"Nothing can be ranked: {_unranked(comparison)}."
+    if measure is TIME and not TIME.of(leader).any():
+        return f"The untrained model of {leader.quoted} already has {target_name(leader.problem)}; set a harder target."
+    alone, said = len(comparison.ranked) == 1, f"{leader.quoted} {_feat(comparison, leader)}"
+    if measure is FINAL and leader.problem.target is not None:
+        seeds = " on every seed" * any(np.isfinite(TIME.of(variant)).any() for variant in comparison.ranked)
+        who = "The run did not reach" if len(leader.runs) == 1 and alone else "No variant reached"
+        said = f"{who} {target_name(leader.problem)}{seeds}; {said}"
+    if not alone:
+        said += _margin(comparison, leader) + _doubt(comparison, leader)
+    if diverged := sum(run["stop_reason"] == "diverged" for run in leader.runs):
+        said += f"; it diverged on {diverged} of {counted(len(leader.runs), 'seed')}"
+    if failed := [variant.quoted for variant in comparison.variants if variant.failures]:
+        said += f"; {listed(failed)} had failed runs and could not be ranked"
+    return said + "."
+
+
+def _feat(comparison: Comparison, leader: Variant) -> str:
+    """What the leader did."""
+    measure, alone, won = comparison.measure, len(comparison.ranked) == 1, not comparison.rivals
+    mean = amount(measure.of(leader), unit_of(measure, leader.problem))
+    average = "" if won or len(leader.runs) == 1 else " on average"
+    if measure is TIME:
+        target = target_name(leader.problem)
+        if alone:
+            return f"reached {target} after {mean}"
+        return f"is the fastest to {target}: {mean}" if won else f"reached {target} first{average}, after {mean}"
+    if measure is FINAL:
+        name = metric_name(leader.problem)
+        return f"ended with {name} {mean}" if alone else f"ended with the best {name}{average}, {mean}"
+    if measure is DURATION:
+        rounds = counted(int(leader.runs[0]["rounds"]), "round")
+        return f"finished {rounds} in {mean}" if alone else f"finished {rounds} first{average}, in {mean}"
+    return f"applied an update every {mean}" if alone else f"applied updates fastest{average}, one every {mean}"
+
+
+def opponent(comparison: Comparison) -> Variant:
+    """What the leader's margin is taken over: the baseline, or the runner-up if the baseline leads."""
+    return comparison.ranked[1] if comparison.baseline is comparison.leader else comparison.baseline
+
+
+def _margin(comparison: Comparison, leader: Variant) -> str:
+    other, measure = opponent(comparison), comparison.measure
+    if np.array_equal(measure.of(leader), measure.of(other)):
+        return f", level with {other.quoted}"
+    value, interval = gain_parts(gain := advantage(leader, other, measure), measure, leader.problem)
+    if measure is TIME and not other.failures and (missed := int(np.isnan(TIME.of(other)).sum())):
+        seeds = f" on {missed} of {len(other.runs)} seeds" * (missed < len(other.runs))
+        bound = f" (with {CONFIDENCE:.0%} confidence a speed-up of at least {gain.low:.2f}{TIMES})"
+        return f", while {other.quoted} missed it{seeds}{bound * measure.lead(gain)}"
+    points = " points" * (leader.problem.metric in FRACTIONS)
+    margin = f"{value} as fast as" if measure.unit else f"a gain of {value}{points} over"
+    return f", {margin} {other.quoted}" + f" ({INTERVAL}: {interval})" * bool(interval) if value else ""
+
+
+def _doubt(comparison: Comparison, leader: Variant) -> str:
+    measure, other = comparison.measure, opponent(comparison)
+    if not [v for v in comparison.rivals if v is not other or not np.array_equal(measure.of(leader), measure.of(v))]:
+        return ""
+    if len(leader.runs) == 1:
+        return ", but one seed allows no interval, so that may be chance"
+    rivals = listed([variant.quoted for variant in comparison.rivals], word="or")
+    if all(_repeats(measure.of(variant)) for variant in (leader, *comparison.rivals)):
+        return f", but the seeds do not differ, so no interval separates it from {rivals}"
+    return f", but {len(leader.runs)} seeds do not separate it from {rivals}"
+
+
+def _repeats(values: np.ndarray) -> bool:
+    return len(values) > 1 and bool((values == values[0]).all())
+
+
+def _unranked(comparison: Comparison) -> str:
+    if all(variant.is_bound for variant in comparison.ran):
+        return "the genie decoder gives a bound, not a result"
+    return f"each variant has a run that failed or {'applied no update' if comparison.measure is PACE else 'diverged'}"
+
+
+def incidents(comparison: Comparison) -> list[str]:
+    """What went wrong in which runs, and the runs' notes. What all variants share is said once."""
+    whom: dict[str, list[str]] = {}
+    for variant in comparison.variants:
+        for what, count in Counter(map(_incident, variant.runs)).items():
+            if what:
+                whom.setdefault(f"{what} ({count} of {counted(len(variant.runs), 'seed')})", []).append(variant.quoted)
+    lines = [
+        f"{'Every variant' if len(names) == len(comparison.variants) > 1 else listed(names, 6)}: {what}"
+        for what, names in whom.items()
+    ]
+    return lines[:MOST_REMARKS] + ["summary.csv has more notes."] * (len(lines) > MOST_REMARKS)
+
+
+def _incident(run: dict[str, Any]) -> str:
+    mishap = run["stop_reason"] if run["stop_reason"] in MISHAPS else ""
+    return ": ".join(filter(None, [mishap, run["note"]]))
+
+
+def end_times(comparison: Comparison) -> list[float]:
+    return list({run["time_s"] for variant in comparison.ran for run in variant.finished})
+
+
+def method(comparison: Comparison) -> list[str]:
+    """How to read the tables."""
+    baseline, others = comparison.baseline, [v for v in comparison.ran if v is not comparison.baseline]
+    counts = sorted({len(variant.runs) for variant in comparison.variants})
+    seeds = " to ".join(map(str, dict.fromkeys([counts[0], counts[-1]])))
+    lines = [f"Mean ± standard deviation over {seeds} seeds."] * (counts[-1] > 1)
+    if len(ends := end_times(comparison)) == 1 and comparison.measure is not DURATION:
+        lines.append(f"Every run ended at {amount(np.array(ends), 's')}.")
+    if comparison.missing_baseline:
+        lines.append(f"The baseline {comparison.missing_baseline} has no finished run.")
+    if others and counts[-1] == 1:
+        lines.append(f"Gains are over {baseline.quoted}. One seed allows no interval; set repeats.")
+    elif others:
+        unpaired = [variant.quoted for variant in others if not paired(variant, baseline)]
+        how = "" if len(unpaired) == len(others) else ", paired by seed"
+        lines.append(f"Gains are over {baseline.quoted}, each with its {INTERVAL}{how}.")
+        if unpaired:
+            lines.append(f"Not paired, as seeds, fleet or data differ from the baseline's: {listed(unpaired)}.")
+    return lines
