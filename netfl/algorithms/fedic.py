@@ -98,10 +98,11 @@ class FedIc(Averaging):
     def server_samples(self, updates: int, setup: Setup) -> float:
         labelled, unlabelled = map(len, _sets(setup))
         tuning = self.server_steps * min(self.labelled_batch, labelled)
-        if tuning and self.distillation:  # also the student's steps, and every model's outputs for the teacher
-            tuning += tuning + self.server_steps * min(self.unlabelled_batch, unlabelled)
-            tuning += round(FORWARD * (updates + 1) * (labelled + unlabelled))
-        return super().server_samples(updates, setup) + tuning
+        student = teacher = 0
+        if tuning and self.distillation:
+            student = tuning + self.server_steps * min(self.unlabelled_batch, unlabelled)
+            teacher = round(FORWARD * (updates + 1) * (labelled + unlabelled))  # every model's outputs
+        return super().server_samples(updates, setup) + (tuning + student + teacher)
 
     def aggregate(
         self, model: Order[State], tasks: Sequence[TaskView], updates: Sequence[Update], server: Server

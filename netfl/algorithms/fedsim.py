@@ -54,8 +54,6 @@ def _clustered(gradients: Tensor, clusters: int, rng: np.random.Generator) -> In
     few = len(centred) <= centred.shape[1]  # PCA on the smaller side
     variances, axes = (part.flip(-1) for part in torch.linalg.eigh(centred @ centred.T if few else centred.T @ centred))
     kept = 1 + int((variances.cumsum(0) < VARIANCE_KEPT * variances.sum()).sum())
-    scores = (axes[:, :kept] * variances[:kept].clamp(min=0).sqrt() if few else centred @ axes[:, :kept]).numpy(
-        force=True
-    )
+    scores = axes[:, :kept] * variances[:kept].clamp(min=0).sqrt() if few else centred @ axes[:, :kept]
     with warnings.catch_warnings(action="ignore"):  # that there are fewer distinct points than clusters
-        return KMeans(clusters, n_init=3, random_state=rng.integers(2**32)).fit_predict(scores)
+        return KMeans(clusters, n_init=3, random_state=rng.integers(2**32)).fit_predict(scores.numpy(force=True))

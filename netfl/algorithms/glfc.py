@@ -74,7 +74,9 @@ class Glfc(Averaging):
 
     def samples(self, setup: Setup, stage: int) -> Ints:
         new = super().samples(setup, stage)
-        return new + (new > 0) * self._quota(setup, stage).sum(1) if stage else new
+        if not stage:
+            return new
+        return new + (new > 0) * self._quota(setup, stage).sum(1)
 
     def cost(self, setup: Setup, stage: int) -> Cost:
         return Cost(down=2, step=1 + FORWARD) if stage else Cost()
@@ -116,17 +118,20 @@ class Glfc(Averaging):
         typical = [
             _herded(client.setup, model, rows[train.y[rows] == label], 1)[0] for label in np.unique(train.y[rows])
         ]
-        add_noise(x := torch.from_numpy(train.x[typical]), self.perturbation, np.random.default_rng(client.job.seed))
+        x = torch.from_numpy(train.x[typical])
+        add_noise(x, self.perturbation, np.random.default_rng(client.job.seed))
         return x, torch.from_numpy(train.y[typical])
 
     def losses(self, local: Local, batch: Batch) -> Tensor:
         outputs = local.forward(batch.x, batch.real)
         losses, stages = local.losses(batch, outputs), local.setup.stages
         first = stages.labels(0).stop
-        if not (known := (outputs.shape[2] - 1) // first * first if len(stages.starts) > 1 else 0):
+        known = (outputs.shape[2] - 1) // first * first if len(stages.starts) > 1 else 0  # classes of earlier stages
+        if not known:
             return losses
         missed = (-outputs.detach().gather(2, batch.y[..., None])[..., 0]).sigmoid()
-        same = ((old := batch.y < known)[..., None] == old[:, None]) * batch.mask[:, None]
+        old = batch.y < known
+        same = (old[..., None] == old[:, None]) * batch.mask[:, None]
         group_mean = (same @ missed[..., None])[..., 0] / same.sum(2).clamp(min=1)
         targets = functional.one_hot(batch.y, outputs.shape[2]).to(outputs.dtype)
         targets[..., :known] = local.reference(0, batch)[0][..., :known].sigmoid()
@@ -151,8 +156,11 @@ def _herded(setup: Setup, model: State, rows: Ints, count: int) -> list[int]:
     mean, lengths = features.mean(0), features.square().sum(1)
     gap, chosen = torch.zeros_like(mean), []
     for _ in range(count):
-        chosen.append(best := int((lengths - 2 * features @ (gap := gap + mean)).nan_to_num(0, torch.inf).argmin()))
-        gap, lengths[best] = gap - features[best], torch.inf
+        gap = gap + mean
+        best = int((lengths - 2 * features @ gap).nan_to_num(0, torch.inf).argmin())  # the nearest to the gap
+        chosen.append(best)
+        gap = gap - features[best]
+        lengths[best] = torch.inf
     return rows[chosen].tolist()
 
 

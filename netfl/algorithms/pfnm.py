@@ -105,12 +105,12 @@ class Pfnm(Algorithm):
             matched, places = self._matched(neurons, precision, BIAS_PRIOR * (np.arange(neurons.shape[2]) == bias), rng)
             fused = [matched[:, bias], matched[:, bias + 1 :].T, *fused]
             if layer == 0:
-                return [matched[:, :bias], *fused]
+                break
             outgoing = np.zeros((clients, weights[layer].shape[2], len(matched)))
             for own, place, weight in zip(outgoing, places, weights[layer], strict=True):
                 own[:, place] = weight.T
             trust = np.full((clients, len(matched)), 1 / self.variance)
-        raise AssertionError
+        return [matched[:, :bias], *fused]
 
     def _matched(
         self, neurons: Floats, precision: Floats, mean: Floats, rng: np.random.Generator
@@ -120,14 +120,13 @@ class Pfnm(Algorithm):
         prior = np.full(size, 1 / self.prior_variance)
         sums, precisions, members = np.empty((0, size)), np.empty((0, size)), np.empty(0, np.int64)
         places = np.full((clients, width), -1)
-        for j in [*range(clients), *(j for _ in range(self.sweeps) for j in rng.permutation(clients))]:
+        again = [j for _ in range(self.sweeps) for j in rng.permutation(clients)]
+        for j in [*range(clients), *again]:
             own, s = neurons[j] * precision[j], precision[j]
             if (place := places[j])[0] >= 0:
-                sums[place], precisions[place], members[place] = (
-                    sums[place] - own,
-                    precisions[place] - s,
-                    members[place] - 1,
-                )
+                sums[place] -= own
+                precisions[place] -= s
+                members[place] -= 1
                 if not (kept := members > 0).all():
                     places = (np.cumsum(kept) - 1)[places]
                     sums, precisions, members = sums[kept], precisions[kept], members[kept]
@@ -141,19 +140,18 @@ class Pfnm(Algorithm):
             sums = np.concatenate([sums, np.tile(prior * mean, (len(opened), 1))])
             precisions = np.concatenate([precisions, np.tile(prior, (len(opened), 1))])
             members = np.pad(members, (0, len(opened)))
-            sums[place], precisions[place], members[place] = (
-                sums[place] + own,
-                precisions[place] + s,
-                members[place] + 1,
-            )
+            sums[place] += own
+            precisions[place] += s
+            members[place] += 1
             places[j] = place
         return sums / precisions, places
 
     def module(self, model: State) -> nn.Module | None:
         layers: list[nn.Module] = []
         for weight, bias in zip(model.extra[::2], model.extra[1::2], strict=True):
-            layers += [dense := nn.Linear(weight.shape[1], len(weight), device="meta"), nn.ReLU()]
-            dense.weight, dense.bias = (nn.Parameter(part.contiguous(), False) for part in (weight, bias))
+            dense = nn.Linear(weight.shape[1], len(weight), device="meta")
+            dense.weight, dense.bias = (nn.Parameter(part.contiguous(), requires_grad=False) for part in (weight, bias))
+            layers += [dense, nn.ReLU()]
         return nn.Sequential(*layers[:-1]) if layers else None
 
 

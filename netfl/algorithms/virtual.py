@@ -44,12 +44,11 @@ class Virtual(Settings):
         dataset, rng = setup.split.dataset, setup.stream("virtual data").generator()
         shape = dataset.shape
         coarse = (shape[0], *(max(-(-side // UPSAMPLING), 4) for side in shape[1:])) if len(shape) == 3 else shape
-        noise = rng.normal(size=(dataset.classes, *coarse)) + rng.normal(
-            0, SPREAD, (self.per_class, dataset.classes, *coarse)
-        )
+        centres = rng.normal(size=(dataset.classes, *coarse))
+        noise = centres + rng.normal(0, SPREAD, (self.per_class, *centres.shape))
         x = torch.from_numpy(noise).flatten(0, 1)
         x = functional.interpolate(x, shape[1:], mode="bilinear") if len(shape) == 3 else x
-        real = dataset.train.x[:: -(-len(dataset.train) // 1000)]
+        real = dataset.train.x[:: math.ceil(len(dataset.train) / 1000)]
         return (x / x.std() * float(real.std()) + float(real.mean())).view(-1, *setup.net.shape)
 
     def losses(self, local: Local, batch: Batch) -> Tensor:

@@ -68,8 +68,10 @@ class FedCor(Selection):
         records = {
             round: record for round, record in state.get("records", {}).items() if pool.round - round < self.history
         }
-        state.update(losses=after, records=records | ({pool.round: change} if np.isfinite(change).any() else {}))
-        if pool.round >= self.warm_up and (records := state["records"]):
+        if np.isfinite(change).any():
+            records[pool.round] = change
+        state.update(losses=after, records=records)
+        if pool.round >= self.warm_up and records:
             if first := "embedding" not in state:  # each device starts with a variance of about 1
                 state["embedding"] = pool.rng.normal(0, self.dimensions**-0.5, (self.dimensions, size))
             weights = self.gamma ** (pool.round - np.array(list(records)))
@@ -93,7 +95,8 @@ def greedy(embedding: Floats, shares: Floats, discounts: Floats, devices: Device
     while left.any():
         variances = np.maximum((embedding * conditioned).sum(0), 0) + NOISE
         scores = discounts * (embedding @ shares @ conditioned + NOISE * shares) / np.sqrt(variances)
-        yield (best := int(np.where(left, scores, -np.inf).argmax()))
+        best = int(np.where(left, scores, -np.inf).argmax())
+        yield best
         left[best], shares[best] = False, 0  # its change is known now, and covaries with nothing
         conditioned -= np.outer(conditioned[:, best], conditioned[:, best] @ embedding / variances[best])
 

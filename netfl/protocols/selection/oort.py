@@ -102,7 +102,8 @@ class Oort(Selection):
         self._history(pool).add(task, pool)
 
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
-        (history := self._history(pool)).read(pool)
+        history = self._history(pool)
+        history.read(pool)
         self.pace(history, pool.round)
         durations = pool.declared_s[pool.samples > 0] if self.declared else history.durations(np.array(history.tried))
         preferred = float(np.percentile(durations, history.percentile, method="lower")) if len(durations) else math.inf

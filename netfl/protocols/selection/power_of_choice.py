@@ -52,7 +52,8 @@ class PowerOfChoice(Selection):
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
         if self.loss == "last":  # under `async` all may be offline, and the server has to be shown one to learn that
             return _worst_first(_last_losses(self._candidates(devices, pool) or [devices.item(0)], pool), pool)
-        there = set(devices[np.isin(devices, list(losses := pool.state["losses"]))].tolist())
+        losses = pool.state["losses"]
+        there = set(devices[np.isin(devices, list(losses))].tolist())
         return _worst_first({device: loss for device, loss in losses.items() if device in there}, pool)
 
     def pick(self, idle: Sequence[int], pool: Pool) -> int | None:

@@ -37,14 +37,13 @@ class Threshold(Selection):
             with np.errstate(invalid="ignore"):
                 mean = np.average(norms, weights=samples)
                 state["threshold"] = mean - math.sqrt(np.average((norms - mean) ** 2, weights=samples))
-        if (
-            self.missing in ("predict", "unbounded") and state.get("model", model) is not model
-        ):  # an empty round gives no pair
-            state["fit"] = learner.apply(with_pair, state["model"], model, *filter(None, [state.get("fit")]))
+        fit = [state["fit"]] if state.get("fit") else []
+        moved = state.get("model", model) is not model  # an empty round gives no pair
+        if moved and self.missing in ("predict", "unbounded"):
+            state["fit"] = learner.apply(with_pair, state["model"], model, *fit)
             learner.keep_up(state["fit"])
-        guess = learner.apply(
-            partial(predicted_change, bounded=self.missing == "predict"), model, *filter(None, [state.get("fit")])
-        )
+            fit = [state["fit"]]
+        guess = learner.apply(partial(predicted_change, bounded=self.missing == "predict"), model, *fit)
         state.update(model=model, guess=learner.as_update(guess, model), norms={}, heard=[])
         yield from ()
 
