@@ -17,6 +17,8 @@ MOST_BITS = 16
 LONGEST_BLOCK = 1024
 MOST_STATES = 2 * 10**8
 
+Length = Annotated[Count, Field(le=LONGEST_BLOCK)]
+
 
 def cheapest(costs: Floats, prices: Sequence[int], budget: int) -> list[int]:
     """One option for each row of `costs[row, option]`, least in sum, with prices that sum to at most the budget.
@@ -45,13 +47,7 @@ class Allocation(Settings):
     """Bits and block length for each round, from the convergence bound. `channel.length` becomes the mean to keep to.
     For a neural network the constants are guesses, and the schedule is a heuristic."""
 
-    lengths: Annotated[list[Annotated[Count, Field(le=LONGEST_BLOCK)]], Field(min_length=1, max_length=64)] = [
-        8,
-        16,
-        32,
-        64,
-        128,
-    ]
+    lengths: Annotated[list[Length], Field(min_length=1, max_length=64)] = [8, 16, 32, 64, 128]
     """The block lengths to choose from."""
     mu: Positive
     """The loss's strong convexity."""

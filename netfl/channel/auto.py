@@ -69,7 +69,8 @@ def choose(x: Values, sizes: Sequence[int], length: int, expected: Mix, rng: np.
         large = np.abs(part).astype(float)
         for clip, reach in enumerate(reaches):
             large = large[large > reach]
-            clipping[:, clip] += (lost := np.square(large - reach).sum()), lost, ((reach - large) * large).sum()
+            lost = np.square(large - reach).sum()
+            clipping[:, clip] += lost, lost, ((reach - large) * large).sum()
     drawn = rng.integers(len(x), size=SAMPLE) if len(x) > SAMPLE else np.arange(len(x))
     reach = ranges[:, np.searchsorted(np.cumsum(sizes), drawn, "right")]  # [clip, sample]
     dither, energy, choices = rng.random(len(drawn)), energies.sum() or 1, []

@@ -41,8 +41,12 @@ def bernoulli(shape: tuple[int, int], p: float, rng: np.random.Generator) -> Pla
         return ~bernoulli(shape, 1 - p, rng)
     # From the last binary digit to the first, a random word halves the probability (AND) or its complement (OR).
     digits, mask = int(p * 2**DENSE_DIGITS), np.zeros(shape, np.uint64)
-    for place in range((digits & -digits).bit_length() - 1, DENSE_DIGITS) if digits else ():
-        (np.bitwise_or if digits >> place & 1 else np.bitwise_and)(mask, rng.bit_generator.random_raw(shape), out=mask)
+    last_one = (digits & -digits).bit_length() - 1 if digits else DENSE_DIGITS
+    for place in range(last_one, DENSE_DIGITS):
+        if digits >> place & 1:
+            mask |= rng.bit_generator.random_raw(shape)
+        else:
+            mask &= rng.bit_generator.random_raw(shape)
     # The digits after those add few bits: a Poisson number of hits, at uniform places.
     dense, size = digits / 2**DENSE_DIGITS, mask.size * LANES
     hits = rng.integers(size, size=rng.poisson(size * (math.log1p(-dense) - math.log1p(-p))), dtype=np.uint64)

@@ -47,8 +47,10 @@ class Coding:
         low, high = channel.range or (-1, 1)
         sent = x if channel.range else scaled(x, sizes, ranges, divide=True)
         received = scheme.send(sent, low, high, self.met, rng)
+        if not channel.range:
+            received = scaled(received, sizes, ranges * gain)
         code = scheme.code
-        return received if channel.range else scaled(received, sizes, ranges * gain), {
+        return received, {
             "code": code.name,
             "length": code.length,
             "bits": code.bits,

@@ -30,7 +30,8 @@ class Weather:
         left = count
         while left and len(met) < MOST_SPELLS:
             erasure, lasts = self.spell(uses + count - left, waited)
-            met.append(((taken := int(min(lasts, left))) / count, erasure))
+            taken = int(min(lasts, left))
+            met.append((taken / count, erasure))
             left -= taken
         return (*met, *((share * left / count, erasure) for share, erasure in self.expected if left))
 

@@ -47,8 +47,10 @@ class Table:
             found = found or [i for i, text in enumerate(headings) if text.casefold() == column.strip().casefold()]
             if len(found) > 1:
                 raise InputError(f"has {len(found)} columns named {column!r}")
-            if found or column in ("first", "last"):
-                return found[0] if found else 0 if column == "first" else count - 1
+            if found:
+                return found[0]
+            if column in ("first", "last"):
+                return 0 if column == "first" else count - 1
             advice = hint(column, headings) if headings else 'it has no header, so give "first", "last" or a position'
             raise InputError(f"has no column {column!r}; {advice}")
         if not -count <= column < count:

@@ -41,7 +41,8 @@ def _format(path: Path) -> Format:
             return "LEAF" if leaf.files_in(path)[0] and not _has_images(path) else "image"
         if not path.is_file():
             raise InputError("is not a folder or a file")
-        if advice := _ADVICE.get(suffix_of(path), "ubyte" in path.name and _ADVICE[".bin"]):
+        one_of_a_folder = _ADVICE[".bin"] if "ubyte" in path.name else None
+        if advice := _ADVICE.get(suffix_of(path), one_of_a_folder):
             raise InputError(f"cannot be read as it is; {advice}")
     return _BY_SUFFIX.get(suffix_of(path)) or ("LIBSVM" if is_libsvm(path) else "CSV")
 

@@ -23,7 +23,9 @@ _FORMS = "(x, y), a torch Dataset, a DataFrame, a (train, test) tuple of those, 
 def from_python(data: Any, settings: Data) -> Dataset:
     with blame("data"):
         train, test = _pair(data)
-        parts = _by_client(train, test) if _holds_clients(train) else [train] if test is None else [train, test]
+        parts = [train] if test is None else [train, test]
+        if _holds_clients(train):
+            parts = _by_client(train, test)
         sets = [own for part in parts for own in (part.values() if isinstance(part, dict) else [part])]
         if len(kinds := {isinstance(own, pd.DataFrame) for own in sets}) > 1:
             raise InputError("mixes whole DataFrames with other forms; give every set in the same form")

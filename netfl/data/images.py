@@ -24,7 +24,7 @@ def read_images(folders: Sequence[Path], shape: Sequence[int] | None) -> Dataset
     paths = [path for part in listed for path in part]
     if shape and not (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3))):
         raise InputError(f"data.shape must be [height, width] for grey images or [3, height, width], not {shape}")
-    grey = len(shape) == 2 or shape[0] == 1 if shape else all(map(_is_grey, paths))
+    grey = (len(shape) == 2 or shape[0] == 1) if shape else all(map(_is_grey, paths))
     size = (shape[-2], shape[-1]) if shape else _pixels(paths[0], grey, None).shape[1:]
     check_size(len(paths) * (1 if grey else 3) * size[0] * size[1])
     x = np.empty((len(paths), 1 if grey else 3, *size), np.uint8)

@@ -18,7 +18,9 @@ _OPENERS: dict[str, Any] = {".gz": gzip.open, ".tgz": gzip.open, ".bz2": bz2.ope
 def suffix_of(path: Path) -> str:
     """Of the content: ".json" for "a.json.gz"."""
     suffix = path.suffix.lower()
-    return ".tar" if suffix == ".tgz" else Path(path.stem).suffix.lower() if suffix in _OPENERS else suffix
+    if suffix == ".tgz":
+        return ".tar"
+    return Path(path.stem).suffix.lower() if suffix in _OPENERS else suffix
 
 
 @contextmanager

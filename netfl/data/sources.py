@@ -191,10 +191,11 @@ class Data(Settings):
 
     def prepared(self, dataset: Dataset, tabular: bool = False) -> Dataset:
         """Shaped and scaled."""
-        default: Scale = "none" if not tabular else "max" if self.shape else "standard"
-        return scaled(
-            shaped(dataset, self.shape) if self.shape else dataset, default if self.scale == "auto" else self.scale
-        )
+        if self.shape:
+            dataset = shaped(dataset, self.shape)
+        if self.scale != "auto":
+            return scaled(dataset, self.scale)
+        return scaled(dataset, "max" if self.shape else "standard") if tabular else dataset
 
     def split(self, dataset: Dataset, devices: int, seed: int, validation: bool = False) -> Split:
         """With `validation`, a fifth of the training set plays the test set."""

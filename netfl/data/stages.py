@@ -85,9 +85,8 @@ class Stages:
         rows = self._split.rows(device)
         if not self._stream:
             return rows
-        return rows[
-            (self._split.dataset.train.y[rows] // self._stream.classes == stage) & (stage >= self._first[device])
-        ]
+        new = self._split.dataset.train.y[rows] // self._stream.classes == stage
+        return rows[new & (stage >= self._first[device])]
 
     def schedule(self) -> Callable[[int, int], tuple[bool, int]]:
         """Whether a device has samples at a time, and until when that stays so."""

@@ -35,7 +35,8 @@ class Fleet:
                 places = Stream(seed, "place").uniforms(devices.start, devices.stop)
                 rates, erasures = group.cell.links(places)
                 self.quantities[number] |= {"uplink": rates, "downlink": rates}
-                self.cell_erasures |= {number: erasures} if group.cell.fading != "none" else {}
+                if group.cell.fading != "none":
+                    self.cell_erasures[number] = erasures
         scale = np.array([group.compute_scale for group in self.groups])[self.group]
         step_time, sample_time, flops = (self._draw(key, math.nan) for key in SPEEDS)
         self.step_time, self.sample_time, self.flops = step_time * scale, sample_time * scale, flops / scale
@@ -65,11 +66,12 @@ class Fleet:
     def _schedules(self, number: int) -> list[Schedule]:
         group, devices = self.groups[number], range(self.size)[self.slices[number]]
         schedules = [outside(boundaries(group.offline))] if group.offline else []
-        schedules += [group.model.schedule] if group.model and group.model.has_schedule else []
-        with blame(f"devices.{self.names[number]}"):
-            return schedules + (
-                [group.availability.schedule(devices, self.seed, self._files)] if group.availability else []
-            )
+        if group.model and group.model.has_schedule:
+            schedules.append(group.model.schedule)
+        if group.availability:
+            with blame(f"devices.{self.names[number]}"):
+                schedules.append(group.availability.schedule(devices, self.seed, self._files))
+        return schedules
 
     def trace(self, device: int, up: bool) -> tuple[Trace, int] | None:
         """The trace that a device's link follows, if any, and where in it the device starts."""

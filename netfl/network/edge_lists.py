@@ -15,9 +15,8 @@ _HEADINGS = [
     for words in ("source|src|from|sender", "target|dst|dest|destination|to|receiver")
 ]
 _PAIR = re.compile(r"(node|device|peer|client|vertex|id)[1a],(node|device|peer|client|vertex|id)[2b]")
-_WHOLE = re.compile(
-    r"\d{1,18}([.,]0{1,2}|[.,]0{4,}|([.,]\d+)?[eE]\+?[01]?\d)?"
-)  # also as spreadsheets and NumPy write them
+# Whole numbers, also as spreadsheets and NumPy write them.
+_WHOLE = re.compile(r"\d{1,18}([.,]0{1,2}|[.,]0{4,}|([.,]\d+)?[eE]\+?[01]?\d)?")
 _NO_VALUE = re.compile(r"#[\w/]+[!?]?|nan|inf|n/a|null", re.IGNORECASE)
 
 

@@ -83,8 +83,7 @@ class Layout:
         return node
 
     def _place(self, fleet: Fleet) -> np.ndarray:
-        everywhere = np.array(sorted(self._reach), np.int32)
-        nodes = everywhere[np.arange(fleet.size) % len(everywhere)]
+        nodes = _in_turn(sorted(self._reach), fleet.size)
         for name, group, devices, given in zip(fleet.names, fleet.groups, fleet.slices, fleet.quantities, strict=True):
             if group.cell:  # a base station stands at one node
                 nodes[devices] = nodes[devices.start]
@@ -93,9 +92,7 @@ class Layout:
                     if self.is_star:
                         raise InputError(f"has no effect {NO_GRAPH}")
                     found = {place: self._connected(place) for place in dict.fromkeys(places)}
-                nodes[devices] = np.array([found[place] for place in places])[
-                    np.arange(len(nodes[devices])) % len(places)
-                ]
+                nodes[devices] = _in_turn([found[place] for place in places], group.count)
         return nodes
 
     def _nearest_edge(self) -> np.ndarray:
@@ -116,3 +113,7 @@ class Layout:
         for failure in settings.failures or ():
             spans.setdefault(self._link(failure.between), []).extend(failure.down)
         return {link: boundaries(intervals) for link, intervals in spans.items()}
+
+
+def _in_turn(nodes: list[int], devices: int) -> np.ndarray:
+    return np.array(nodes, np.int32)[np.arange(devices) % len(nodes)]

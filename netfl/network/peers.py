@@ -29,7 +29,7 @@ class Stage(NamedTuple):
     def cost(self, size: int, leg: Leg | None) -> int:
         if self.radio:
             return -(-AIR // (coded_rate(self.radio, size, leg.uses) if leg else exact_rate(self.radio)))
-        return -(-self.unit * leg.uses // (8 * size)) or 1 if leg else self.unit
+        return (-(-self.unit * leg.uses // (8 * size)) or 1) if leg else self.unit
 
 
 class Way(NamedTuple):

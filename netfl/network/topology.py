@@ -52,7 +52,8 @@ class Topology:
             with blame(f"the link between {self.name(a)} and {self.name(b)}"):
                 link = graph_files.folded(given)
                 bandwidth = _filled("bandwidth", graph_files.bandwidth(link), bandwidth)
-                latency = latency if needs_latency or latency is not None else 0.0
+                if latency is None and not needs_latency:
+                    latency = 0.0
                 latency = _filled("latency", graph_files.latency(link, attributes[a], attributes[b]), latency)
             self._add(a, b, bandwidth, ticks(latency), both_ways=not source.is_directed())
         for (a, b), bandwidth in list(self.bandwidth.items()):  # a directed link without a twin is still full duplex
@@ -61,7 +62,7 @@ class Topology:
             self.graph.add_edge(a, b, latency=(self.latency[a, b] + back) // 2)  # one route serves both directions
 
     def _add(self, a: int, b: int, bandwidth: float, latency: int, both_ways: bool) -> None:
-        for ends in [(a, b), (b, a)][: 1 + both_ways]:
+        for ends in [(a, b), (b, a)] if both_ways else [(a, b)]:
             self.bandwidth[ends] = self.bandwidth.get(ends, 0) + bandwidth
             self.latency[ends] = min(self.latency.get(ends, latency), latency)
 

@@ -66,9 +66,9 @@ def plot(table: pd.DataFrame, heading: str, folder: Path) -> None:
     with matplotlib.rc_context(STYLE | {"text.parse_math": True}):  # type: ignore[arg-type]
         figure = Figure((7.5, 3.2), layout="constrained")
         figure.suptitle(heading)
-        for axes, (label, lines) in zip(
-            figure.subplots(1, 1 + bool(bits), squeeze=False)[0], filter(lambda p: p[1], panels.items()), strict=True
-        ):
+        panels = {label: lines for label, lines in panels.items() if lines}
+        row = figure.subplots(1, len(panels), squeeze=False)[0]
+        for axes, (label, lines) in zip(row, panels.items(), strict=True):
             for i, (column, name) in enumerate(lines.items()):
                 seen = table[column].where(table[column] > 0)
                 axes.plot(table.erasure, seen, color=COLOURS[i], linestyle=DASHES[i % len(DASHES)], label=name)

@@ -76,13 +76,13 @@ def _default(parent: Path, resume: bool) -> Path:
         return max(earlier, key=lambda folder: [int(number) for number in re.findall(r"\d+", folder.name)])
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     parent.mkdir(parents=True, exist_ok=True)
-    for attempt in count(1):
+    folder, attempts = parent / stamp, count(2)
+    while True:
         try:
-            (folder := parent / (stamp + f"_{attempt}" * (attempt > 1))).mkdir()
+            folder.mkdir()
+            return folder
         except FileExistsError:
-            continue
-        break
-    return folder
+            folder = parent / f"{stamp}_{next(attempts)}"
 
 
 def _check_unused(folder: Path, resume: bool) -> None:

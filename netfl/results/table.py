@@ -23,7 +23,8 @@ def comparison(summary: pd.DataFrame, baseline: str | None = None) -> Renderable
     compared = Comparison(gather(summary), baseline)
     tables = []
     for columns in filter(None, [target_columns(compared), end_columns(compared)]):
-        tables.append(table := Table("Variant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True))
+        table = Table("Variant", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        tables.append(table)
         table.columns[0].overflow = "fold"
         for heading, _ in columns:
             table.add_column(Text(heading), justify="right", overflow="fold")
@@ -42,9 +43,9 @@ def end_columns(compared: Comparison) -> Columns:
         columns.append(("Update error", mean_of("update_nmse")))
     columns.append(("Work wasted", mean_of("wasted_share", "%")))
     columns.append(("Updates", lambda variant: "-" if variant.failures else f"{variant.column('updates').mean():,.0f}"))
-    return columns + [("Ended at", mean_of("time_s", "s"))] * (
-        compared.measure is not DURATION and len(end_times(compared)) > 1
-    )
+    if compared.measure is not DURATION and len(end_times(compared)) > 1:
+        columns.append(("Ended at", mean_of("time_s", "s")))
+    return columns
 
 
 def mean_of(key: str, unit: str = "") -> Callable[[Variant], str]:
@@ -75,5 +76,7 @@ def value_cell(measure: Measure, variant: Variant) -> str:
 
 
 def _gain_cell(compared: Comparison, measure: Measure, variant: Variant) -> str:
+    if variant is compared.baseline:
+        return "baseline"
     value, interval = gain_parts(compared.gain(variant, measure), measure, variant.problem)
-    return "baseline" if variant is compared.baseline else value + f" ({interval})" * bool(interval) or "-"
+    return f"{value} ({interval})" if interval else value or "-"

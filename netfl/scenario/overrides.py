@@ -14,7 +14,9 @@ Table = dict[str, Any]
 def merge(base: Any, override: Any, path: str = "", defaults: bool = True) -> Any:
     """Key by key, except that a table whose `kind`, `dist` or `python` changes is replaced whole, and an alternative
     clears its rivals. With `defaults`, a base without a kind is of the default kind."""
-    shape = shapes().get(path := "channel" if path == "devices.*.channel" else path)
+    if path == "devices.*.channel":
+        path = "channel"
+    shape = shapes().get(path)
     if isinstance(shape, Kinds):
         base, override = shape.spelt_out(base), shape.spelt_out(override)
         if defaults and shape.default and isinstance(base, dict) and "python" not in base:

@@ -139,7 +139,8 @@ def _expand(name: str, base: Table, sweep: dict[str, list[Any]], changes: Table,
         # The overrides also come first, or one that changes a table's kind would wipe out the sweep inside it.
         return merge(merge(merge(base, changes), nest(point)), changes)
 
-    # A key that an override pins is no longer swept, or equal runs would carry different labels.
+    # A key that an override pins is no longer swept, or equal runs would carry different labels. The `...` is a value
+    # that no scenario holds, so it shows whether the key has any effect even if all its values equal the base's.
     sweep = {
         key: values for key, values in sweep.items() if any(settle({key: v}) != settle({}) for v in (..., *values))
     }

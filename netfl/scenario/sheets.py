@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from netfl.errors import InputError, blame
+from netfl.errors import InputError
 from netfl.scenario.files import read_text
 from netfl.scenario.units import Dimension
 
@@ -97,9 +97,8 @@ class Sheet:
             if text not in known:
                 try:
                     known[text] = dimension.read(self._numerals.spelt_plainly(text, unit))
-                except InputError:
-                    with blame(f"line {line}"):
-                        raise
+                except InputError as error:
+                    raise InputError(f"line {line}: {error}") from None
             values.append(known[text])
         return values
 

@@ -148,14 +148,13 @@ class Conductor:
 
     def _entries(self, work: Work, indices: Iterable[int], seeds: range) -> list[Entry]:
         kind = {"timing_only": work.timing_only, "validation": work.validation}
-        return [
-            Entry(
-                {"variant": variant.name, "sweep": variant.point, "seed": seed, **self._identities[index], **kind},
-                variant=index,
-            )
-            for index, variant in ((index, work.study.variants[index]) for index in indices)
-            for seed in seeds
-        ]
+        entries = []
+        for index in indices:
+            variant, identity = work.study.variants[index], self._identities[index]
+            for seed in seeds:
+                about = {"variant": variant.name, "sweep": variant.point, "seed": seed, **identity, **kind}
+                entries.append(Entry(about, variant=index))
+        return entries
 
     def _perform(self, logbook: Logbook, work: Work, workers: Workers) -> None:
         batch = Batch(logbook, work, self._progress, self._options.callback)

@@ -30,8 +30,10 @@ def pack(work: Work, with_files: bool) -> bytes:
     # The worker reads the scenario again, since settings may hold classes from the user's files.
     inputs.files = Files(Path())
     places = {name: _absolute(path) for name, path in study.files.asked.items()}
-    paths = {file for place in places.values() for file in contents(place, study.file)} if with_files else None
-    content = None if paths is None else {str(path): path.read_bytes() for path in paths}
+    content = None
+    if with_files:
+        paths = {file for place in places.values() for file in contents(place, study.file)}
+        content = {str(path): path.read_bytes() for path in paths}
     rest = replace(work, study=None, inputs=inputs)  # type: ignore[arg-type]
     names = {name: str(path) for name, path in places.items()}
     try:

@@ -60,9 +60,7 @@ def _rank(rows: Sequence[Table], by: str) -> tuple[int, float, float]:
     column = "loss" if by == "loss" else rows[0]["metric"]
     sign = -1 if by != "loss" and rows[0]["goal"] == "max" else 1
     finals = [row[column] for row in rows]
-    sound = all(isinstance(value, int | float) for value in finals) and all(
-        row["stop_reason"] != "diverged" for row in rows
-    )
+    sound = all(isinstance(row[column], int | float) and row["stop_reason"] != "diverged" for row in rows)
     final = sign * fmean(finals) if sound else math.inf
     if by not in TO_TARGET:
         return 0, 0, final

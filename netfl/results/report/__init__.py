@@ -49,11 +49,14 @@ def build(sources: Sequence[Path], out: Path, baseline: str | None = None) -> No
 
 
 def _written(page: Page) -> str:
-    for section in (
-        *(results.comparison, results.sweeps, reasons.time, results.costs),
-        *(reasons.peers, reasons.voices, reasons.spreads, results.settings),
-    ):
-        section(page)
+    results.comparison(page)
+    results.sweeps(page)
+    reasons.time(page)
+    results.costs(page)
+    reasons.peers(page)
+    reasons.voices(page)
+    reasons.spreads(page)
+    results.settings(page)
     variants = page.compared.variants
     names = [study.title or study.about.get("name") for study in page.studies]
     runs, families = sum(len(variant.runs) for variant in variants), len({variant.family for variant in variants})

@@ -14,6 +14,8 @@ from netfl.results.comparison import BYTES, ENERGY, FINAL, STAY, TIME, UPDATES, 
 from netfl.results.files import read_about, read_csv, reading
 from netfl.results.variants import Problem, Variant, gather, shorten
 
+TUNED_BY = {"time_to_stay": STAY, "updates_to_target": UPDATES, "bytes_to_target": BYTES, "metric": FINAL}
+
 
 @dataclass
 class Source:
@@ -57,10 +59,7 @@ class Source:
             variant.study = self.title
             if by == "loss":
                 variant.problem = Problem("loss", "min", None)
-        measure = {"time_to_stay": STAY, "updates_to_target": UPDATES, "bytes_to_target": BYTES, "metric": FINAL}.get(
-            by or ""
-        )
-        return Comparison(variants, by=measure)
+        return Comparison(variants, by=TUNED_BY.get(by or ""))
 
     def choice(self, variant: Variant) -> dict[str, Any]:
         """What tuning chose for it. A choice is filed under the variant's name and the swept keys that it left."""
