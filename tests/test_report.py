@@ -13,9 +13,11 @@ from conftest import scenario
 
 import netfl
 from netfl.results.comparison import TIME, Comparison, paired
-from netfl.results.report import build, neighbours
+from netfl.results.record import OUTCOMES
+from netfl.results.report import build, neighbours, reasons
 from netfl.results.report.canvas import canvas
 from netfl.results.report.details import Details
+from netfl.results.report.page import Page
 from netfl.results.report.sources import read_sources
 from netfl.results.verdict import answer
 
@@ -124,6 +126,19 @@ def test_the_dropped_device_is_found_and_the_time_adds_up(study):
     assert drop.means("groups") == pytest.approx({"fast": 4 / 3, "slow <b>": 0}, abs=0.01)
     # It is cut in each of 16 whole rounds, after 3 s of computing.
     assert (drop.means("waste")["tasks"], drop.means("waste")["s"]) == pytest.approx((16, 48))
+
+
+@pytest.mark.parametrize("outcome", [name for name in OUTCOMES if name != "unfinished"])
+def test_every_outcome_has_its_share_of_the_compute(study, outcome, monkeypatch):
+    page = Page(sources := read_sources([study]), Comparison(sources[0].variants))
+    for details in page.details.values():
+        details._figures["outcomes"] = [{"aggregated": 1.0, "unfinished": 5.0} | {outcome: 3.0}]
+    bars = []
+    monkeypatch.setattr(reasons, "stacked_bars", lambda rows, *_: bars.append(rows))
+    monkeypatch.setattr(page, "figure", lambda *_: None)
+    page.section("Waste")
+    reasons._waste(page)
+    assert bars[0]["wait"] == ({"aggregated": 1} if outcome == "aggregated" else {"aggregated": 0.25, outcome: 0.75})
 
 
 def test_studies_pair_only_on_the_same_fleet_and_data(study, tmp_path):

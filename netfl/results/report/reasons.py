@@ -25,6 +25,7 @@ OUTCOME_COLOURS = {
     "stale": "#DDCC77",
     "surplus": "#88CCEE",
     "withheld": "#882255",
+    "rejected": "#999933",
     "probe": "#44AA99",
 }
 DOINGS = {
