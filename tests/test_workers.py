@@ -75,8 +75,8 @@ def test_two_jobs_give_what_one_gives_and_call_back_here(file, tmp_path, monkeyp
 def test_the_cores_are_shared_and_a_lone_run_has_them_all(threads, monkeypatch):
     monkeypatch.setattr("netfl.study.local.cpu_count", lambda: 8)
     threads(8)
-    assert [Local(4).threads(runs) for runs in (1, 2, 3, 100)] == [8, 4, 2, 2]
-    assert [Local(jobs).threads(100) for jobs in (1, 3, 8, 16)] == [8, 2, 1, 1]
+    assert [Local(4, "cpu").threads(runs) for runs in (1, 2, 3, 100)] == [8, 4, 2, 2]
+    assert [Local(jobs, "cpu").threads(100) for jobs in (1, 3, 8, 16)] == [8, 2, 1, 1]
 
 
 def test_workers_use_several_threads_after_this_process_has(threads, monkeypatch, tmp_path):
