@@ -53,3 +53,7 @@ def hint(word: object, known: Iterable[str]) -> str:
     near = get_close_matches(str(word).lower(), names, n=1, cutoff=0.7)
     listed = ", ".join(names.values())
     return f"did you mean {names[near[0]]}?" if near else f"choose from {shorten(listed, 220, placeholder=' ...')}"
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0][:150] or type(error).__name__

@@ -1,6 +1,6 @@
 """One run: a scenario and a seed, with the clock and the arithmetic wired together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from netfl.algorithms.referee import Referee
 from netfl.channel.hop import Payload
@@ -31,16 +32,15 @@ from netfl.scenario.code import users_errors
 from netfl.scenario.fingerprint import describe
 from netfl.scenario.schema import Scenario
 from netfl.scenario.settings import KEEP_STATE, Extensible
-from netfl.training.gpu import processor
+from netfl.training.gpu import processor, why_not_gpu
 from netfl.training.learner import TorchLearner
-from netfl.training.losses import measure
+from netfl.training.losses import measure, metric
 from netfl.training.net import seeded
 from netfl.training.setup import Setup
 from netfl.training.trainer import augmented
 from netfl.wiring import wire
 
 BYTES_PER_VALUE = 4
-GPU_TOLERANCE = 0.03  # of a trial's norm; rounding can tip a ReLU
 
 
 class Run:
@@ -89,20 +89,20 @@ class Run:
 
     def _use_gpu(self) -> None:
         """Only if a trial there gives the processor's numbers."""
-        twin = self._inputs.net(self.scenario, self.split.dataset, self.seed)
-        try:
-            setup = replace(self.setup, on_gpu=twin.move_to("cuda"), _kept={})
-            ours, theirs = (self._learner(each, Tape()).trial() for each in (replace(self.setup, _kept={}), setup))
-            agrees = all(torch.dist(a, b) <= GPU_TOLERANCE * a.norm() for a, b in zip(ours, theirs, strict=True))
-            problem = "" if agrees else "a trial did not give the processor's numbers"
-        except RuntimeError as error:
-            problem = f"a trial failed with: {str(error).partition(chr(10))[0][:150]}"
+        setups = [replace(self.setup, _kept={}) for _ in range(2)]
+
+        def trial(device: str) -> Sequence[Tensor]:
+            if device == "cuda":
+                setups[1].on_gpu = self._inputs.net(self.scenario, self.split.dataset, self.seed).move_to(device)
+            return self._learner(setups[device == "cuda"], Tape()).trial()
+
+        problem = why_not_gpu(trial)
         if problem and self._device == "cuda":
             raise InputError(f"cuda cannot be used, since {problem}", "--device")
         if problem:
             self._notes.append(f"the GPU was not used, since {problem}")
         else:
-            self.setup = setup
+            self.setup = setups[1]
 
     def _learner(self, setup: Setup, tape: Tape) -> TorchLearner:
         s = self.scenario
@@ -113,8 +113,7 @@ class Run:
         with under("training.loss"):
             loss = measure(s.training.loss or "cross-entropy", dataset, is_loss=True)
         with under("evaluation.metric"):
-            metric = s.evaluation.metric or "accuracy"
-            self._metric = loss if metric == "loss" else measure(metric, dataset)
+            self._metric = loss if s.evaluation.metric == "loss" else metric(s.evaluation.metric or "accuracy", dataset)
         if s.training.augment:
             with under("training.augment"), users_errors(), seeded(0):
                 augmented(s.training.augment.value, torch.tensor(dataset.train.x[:2]).view(-1, *dataset.shape))
@@ -161,11 +160,17 @@ class Run:
                 on_evaluation(dict(row))
 
         world = World(
-            *(self.fleet, self.workloads, self.setup.stages.starts, self.layout, self.channels),
-            *(learner or Learner(), referee, self.split.groups),
-            stop.model_copy(update={"rounds": stop.rounds or s.algorithm.most_rounds}),
-            s.evaluation,
-            evaluated,
+            fleet=self.fleet,
+            workloads=self.workloads,
+            stage_starts=self.setup.stages.starts,
+            layout=self.layout,
+            channels=self.channels,
+            learner=learner or Learner(),
+            rule=referee,
+            groups=self.split.groups,
+            stop=stop.model_copy(update={"rounds": stop.rounds or s.algorithm.most_rounds}),
+            evaluation=s.evaluation,
+            progress=evaluated,
         )
         notes = self._notes
         memories: list[dict[Any, Any]] = [referee.memory, referee.logged, learner.carrier.reports] if learner else []

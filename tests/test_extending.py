@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from conftest import scenario, weights
@@ -343,3 +344,16 @@ def test_slips_that_would_give_a_plausible_result_are_errors(simulate, tables, m
 
 def test_a_rule_that_only_combines_states_no_weights(simulate):
     assert simulate(d=MIXED, algorithm=Spelt).clients.weight.isna().all()
+
+
+def test_regression_metrics_are_in_the_targets_own_units(simulate):
+    rng = np.random.default_rng(0)
+    x = rng.normal(50, 10, (300, 1))
+    y = 300_000 + 4000 * x[:, 0] + rng.normal(0, 1000, 300)
+    tables = {"data": {"task": "regression", "scale": "standard"}, "stop": {"rounds": 5}}
+    results = simulate(arrays=((x[:200], y[:200]), (x[200:], y[200:])), **tables)
+    feature, target = pd.read_parquet(results.folder / results.summary.folder[0] / "scaling.parquet").itertuples()
+    weight, bias = (float(weights(results)[name]) for name in ("0.weight", "0.bias"))
+    predicted = target.mean + target.scale * (weight * (x[200:, 0] - feature.mean) / feature.scale + bias)
+    assert results.summary.rmse[0] == pytest.approx(np.std(predicted - y[200:], mean=0), rel=1e-3)
+    assert 700 < results.summary.rmse[0] < 1300

@@ -8,11 +8,11 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from netfl.algorithms.base import SERVERLESS, Algorithm, shares
+from netfl.algorithms.base import Algorithm, shares
 from netfl.algorithms.views import Server, Update
 from netfl.algorithms.weights import BySamples, Weights
 from netfl.data.dataset import Ints
-from netfl.engine.learner import Cost
+from netfl.engine.learner import SERVERLESS, Cost
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.training.batches import Delta
@@ -93,11 +93,8 @@ class Averaging(Algorithm):
                 total = server.state["momentum"] = total + beta * server.state.get("momentum", 0)
             return server.model.add(total, alpha=self.server_lr or 1 / self.updates_per_step)
         total = total / self.updates_per_step
-        state, square, forgets = (
-            server.state,
-            total.square(),
-            1 - (0.99 if self.server_beta2 is None else self.server_beta2),
-        )
+        state, square = server.state, total.square()
+        forgets = 1 - (0.99 if self.server_beta2 is None else self.server_beta2)
         mean, second = state.get("moments") or (torch.zeros_like(total), torch.zeros_like(total))
         if optimizer == "adagrad":
             second = second + square

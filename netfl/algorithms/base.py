@@ -12,7 +12,7 @@ from netfl.algorithms.decorrelation import correlation
 from netfl.algorithms.views import Server, Update
 from netfl.algorithms.virtual import Virtual
 from netfl.data.dataset import Ints
-from netfl.engine.learner import Cost, TaskView
+from netfl.engine.learner import SERVERLESS, Cost, TaskView
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.scenario.settings import Extensible
@@ -28,7 +28,6 @@ Mu = Annotated[float, Field(ge=0, le=1e6)]
 SYNC = ("sync",)
 ROUNDS = ("sync", "hierarchical")
 SERVER_METHODS = ("send", "uploads", "accept", "wait", "combine", "step")
-SERVERLESS = ("dpsgd", "gossip", "pens")
 
 
 class Algorithm(Extensible):

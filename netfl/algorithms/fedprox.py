@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from netfl.algorithms.averaging import Averaging
-from netfl.algorithms.base import ROUNDS, SERVERLESS, Mu
+from netfl.algorithms.base import ROUNDS, Mu
 from netfl.algorithms.views import Server
+from netfl.engine.learner import SERVERLESS
 from netfl.engine.orders import Order
 from netfl.errors import InputError
 from netfl.training.client import Client

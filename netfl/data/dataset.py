@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -33,6 +33,13 @@ class Samples:
         return Samples(self.x[rows], self.y[rows], None if self.owner is None else self.owner[rows])
 
 
+class Scaling(NamedTuple):
+    """For each column. The original value is `mean + scale * value`."""
+
+    mean: NDArray[np.float32]
+    scale: NDArray[np.float32]
+
+
 @dataclass(frozen=True)
 class Dataset:
     train: Samples
@@ -43,6 +50,7 @@ class Dataset:
     names: tuple[str, ...] = ()  # of the labels, where they were not given as 0, 1, 2, ...
     server: Samples | None = None
     unlabelled: NDArray[np.float32] | None = None  # the server's too
+    scalings: dict[str, Scaling] = field(default_factory=dict)  # of the "feature" and "target" columns, if scaled
 
     @property
     def regression(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from netfl.data.dataset import Dataset
+from netfl.data.dataset import Dataset, Scaling
 from netfl.errors import InputError
 
 Scale = Literal["standard", "max", "none"]
@@ -25,20 +25,28 @@ def scaled(dataset: Dataset, scale: Scale) -> Dataset:
     if scale == "none":
         return dataset
     train, test = dataset.train, dataset.test
-    if scale == "max":
-        largest = max(train.x.max(), -train.x.min()) or 1
-        x, test_x = train.x / largest, test.x / largest
-    else:
-        x, test_x = _standardised(train.x, test.x)
-    y, test_y = _standardised(train.y, test.y) if dataset.regression else (train.y, test.y)
-    return replace(dataset, train=replace(train, x=x, y=y), test=replace(test, x=test_x, y=test_y))
+    scalings = {"feature": _by_largest(train.x) if scale == "max" else _standard(train.x)}
+    train, test = (replace(part, x=_applied(scalings["feature"], part.x)) for part in (train, test))
+    if dataset.regression:
+        scalings["target"] = _standard(train.y)
+        train, test = (replace(part, y=_applied(scalings["target"], part.y)) for part in (train, test))
+    return replace(dataset, train=train, test=test, scalings=scalings)
 
 
-def _standardised(train: NDArray[np.float32], test: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+def _by_largest(values: NDArray[np.float32]) -> Scaling:
+    return Scaling(np.zeros_like(values[0]), np.full_like(values[0], max(values.max(), -values.min()) or 1))
+
+
+def _standard(values: NDArray[np.float32]) -> Scaling:
     """Columns of 0 and 1 stay as they are: dividing by its deviation would make a rare category huge."""
-    flags = ((train == 0) | (train == 1)).all(0)
-    mean = np.where(flags, 0, train.mean(0, np.float64)).astype(np.float32)
-    centred = train - mean
-    deviation = np.sqrt(np.einsum("ij,ij->j", centred, centred, dtype=np.float64) / len(train))
-    deviation[flags | (np.ptp(train, axis=0) == 0)] = 1
-    return [np.divide(part, deviation.astype(np.float32), out=part) for part in (centred, test - mean)]
+    flags = ((values == 0) | (values == 1)).all(0)
+    mean = np.where(flags, 0, values.mean(0, np.float64)).astype(np.float32)
+    centred = values - mean
+    deviation = np.sqrt(np.einsum("ij,ij->j", centred, centred, dtype=np.float64) / len(values))
+    deviation[flags | (np.ptp(values, axis=0) == 0)] = 1
+    return Scaling(mean, deviation.astype(np.float32))
+
+
+def _applied(scaling: Scaling, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    centred = values - scaling.mean
+    return np.divide(centred, scaling.scale, out=centred)

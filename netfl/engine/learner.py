@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 Handle = Any
+SERVERLESS = ("dpsgd", "gossip", "pens")  # the protocols whose tasks have no server
 FORWARD = 1 / 3  # of a training step
 
 

@@ -52,7 +52,9 @@ class Chooser(Node):
         self.choose()
         if self.chosen is None:
             return self.draw(rules.sampled, self.neighbours)
-        return self.draw(rules.peers, self.chosen, *[self.alike] * (rules.neighbours == "oracle"))
+        if rules.neighbours == "oracle":
+            return self.draw(rules.peers, self.chosen, self.alike)
+        return self.draw(rules.peers, self.chosen)
 
     def read_picks(self) -> None:
         if unread := self._unread:

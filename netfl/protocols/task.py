@@ -83,7 +83,8 @@ class Task:
             return Nothing(world.clock, self.device, arrive)
         if world.channels:
             message = world.channels.message(self.device, self.number, up, self.round, world.clock.now, models)
-            self._size, (self._down, self._up) = message.size, (self._down, message) if up else (message, None)
+            self._size = message.size
+            self._down, self._up = (self._down, message) if up else (message, None)
         return world.network.send(self.device, up, self._size, arrive, message)
 
     @property

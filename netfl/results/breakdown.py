@@ -7,8 +7,9 @@ shared equally among the tasks in progress, and counts for what each is doing. A
 import numpy as np
 import pandas as pd
 
+from netfl.engine.learner import SERVERLESS
+
 PARTS = ("download", "compute", "upload", "retransmission", "waiting", "idle")
-SERVERLESS = ("dpsgd", "gossip", "pens")
 
 
 def phase_ends(

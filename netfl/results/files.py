@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from netfl.results.record import Record
 
 FORMAT = 1
+GENIE = "the genie decoder is a bound that no receiver can reach"  # the note by which stored runs are known as such
 FAILED = "failed"  # as a stop_reason
 OPTIONAL_TABLES = ("messages", "labels", "neighbours")
 _FORMULA = re.compile(r"(?![-+][\d.]+$)'*[-+=@\t\r]")  # an escaped one matches too, so that escaping can be undone

@@ -8,18 +8,19 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from netfl.data.dataset import Dataset
 from netfl.data.split import Split
 from netfl.engine.goals import Evaluation
 from netfl.engine.log import Outcome
 from netfl.engine.time import SECOND
 from netfl.protocols.world import World
 from netfl.results.fairness import fairness, forgetting, labels
+from netfl.results.files import GENIE
 from netfl.scenario.schema import Scenario
 from netfl.training.learner import TorchLearner
 from netfl.training.setup import Setup
 from netfl.training.stacks import why_unstackable
 
-GENIE = "the genie decoder is a bound that no receiver can reach"
 METRICS = ("time_s", "round", "updates", "accuracy", "loss", "bytes_up", "bytes_down", "energy_j")
 OUTCOMES = [outcome.name.lower() for outcome in Outcome]
 
@@ -43,6 +44,7 @@ def make_record(
     clients, weights, path = _clients(world, setup.split, tasks), None, "none: timing only"
     findings, found = world.findings()
     tables = {"messages": pd.DataFrame(), "labels": labels(setup.split, clients.weight.to_numpy())}
+    tables["scaling"] = _scaling(setup.split.dataset)
     tables |= {name: pd.DataFrame(rows) for name, rows in found.items()}
     nmse, learner = math.nan, world.learner
     if trained := isinstance(learner, TorchLearner):
@@ -109,6 +111,13 @@ def _clients(world: World, split: Split, tasks: pd.DataFrame) -> pd.DataFrame:
             "accuracy": math.nan,
         }
     )
+
+
+def _scaling(dataset: Dataset) -> pd.DataFrame:
+    parts = [
+        pd.DataFrame({"of": of, "column": range(len(s.mean)), **s._asdict()}) for of, s in dataset.scalings.items()
+    ]
+    return pd.concat(parts) if parts else pd.DataFrame()
 
 
 def _erasures(world: World) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from netfl.results.files import FAILED, run_keys
+from netfl.results.files import FAILED, GENIE, run_keys
 
 _POINT_ZERO = re.compile(r"(=-?\d+)\.0(?=,|$)")
 
@@ -69,7 +69,7 @@ class Variant:
 
     @cached_property
     def is_bound(self) -> bool:
-        return any("the genie decoder is a bound" in run["note"] for run in self.finished)
+        return any(GENIE in run["note"] for run in self.finished)
 
     @cached_property
     def finished(self) -> list[dict[str, Any]]:

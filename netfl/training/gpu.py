@@ -8,10 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from netfl.errors import InputError
+from netfl.errors import InputError, first_line
 from netfl.training.local import Batch
 from netfl.training.net import State
 
+TOLERANCE = 0.03  # of a trial's norm; rounding can tip a ReLU
 WARM_STEPS = 2  # before a capture, in which libraries set up their workspaces
 LEAST_REPLAYS = 4  # below this a capture costs more than it saves
 
@@ -23,6 +24,17 @@ def processor(device: str) -> str:
     if device == "cuda" and not found:
         raise InputError("cuda was asked for, but torch finds no GPU", "--device")
     return "cuda" if found else "cpu"
+
+
+def why_not_gpu(trial: Callable[[str], Sequence[Tensor]]) -> str:
+    """Empty if the trial gives the processor's numbers there."""
+    wanted = trial("cpu")
+    try:
+        got = trial("cuda")
+    except RuntimeError as error:
+        return f"a trial failed with: {first_line(error)}"
+    agrees = all(torch.dist(a, b) <= TOLERANCE * a.norm() for a, b in zip(wanted, got, strict=True))
+    return "" if agrees else "a trial did not give the processor's numbers"
 
 
 def moved_to(device: torch.device, values: Sequence[Any]) -> list[Any]:

@@ -43,7 +43,7 @@ class DenseLayer(NamedTuple):
     rectified: bool
 
 
-class Tape(NamedTuple):
+class GradientTape(NamedTuple):
     """Where dense layers leave their gradients, as factors: the product is never stored, but added to the target."""
 
     slots: list[Slot]
@@ -67,7 +67,7 @@ def through(x: Tensor, slots: list[Slot], run: Sequence[DenseLayer]) -> list[Ten
     return values
 
 
-def back(dx: Any, values: list[Tensor], tape: Tape, run: Sequence[DenseLayer], to_input: bool) -> Tensor | None:
+def back(dx: Any, values: list[Tensor], tape: GradientTape, run: Sequence[DenseLayer], to_input: bool) -> Tensor | None:
     """The adjoint of `through`. It leaves the factors of the weights' gradients on the tape."""
     for layer in reversed(run):
         y = values.pop()
@@ -79,7 +79,7 @@ def back(dx: Any, values: list[Tensor], tape: Tape, run: Sequence[DenseLayer], t
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, token: Tensor, tape: Tape, run: Sequence[DenseLayer]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, token: Tensor, tape: GradientTape, run: Sequence[DenseLayer]) -> Tensor:
         ctx.save_for_backward(*(values := through(x, tape.slots, run)))
         ctx.tape, ctx.run = tape, run
         return values[-1]
@@ -89,7 +89,7 @@ class _Dense(torch.autograd.Function):
         return back(dx, list(ctx.saved_tensors), ctx.tape, ctx.run, ctx.needs_input_grad[0]), None, None, None
 
 
-def dense(x: Tensor, tape: Tape, run: Sequence[DenseLayer]) -> Tensor:
+def dense(x: Tensor, tape: GradientTape, run: Sequence[DenseLayer]) -> Tensor:
     """Trainable dense layers that follow one another."""
     if x.ndim == 3:
         return _Dense.apply(x.contiguous(), tape.token, tape, run)

@@ -171,12 +171,9 @@ class TorchLearner(Learner):
         return list(self.ask(lambda *values: values, *handles))
 
     def score(self, model: Order[State], stage: int) -> Score:
-        if self._scored != (
-            model,
-            stage,
-            changes := self._changes * (self._algorithm.personalised or bool(self._held)),
-        ):
-            self._scored = model, stage, changes
+        scored = model, stage, self._changes if self._algorithm.personalised or self._held else 0
+        if scored != self._scored:
+            self._scored = scored
             self._order_scores(model, stage)
         values, finite = self.ask(partial(self._scores, stage), self._sheet, *self._own.values())
         if math.isnan(self._loss_limit):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -106,6 +106,17 @@ MEASURES = {
     "rmse": Measure(squared, finish=math.sqrt),
     "mae": Measure(absolute),
 }
+
+
+def metric(given: str | Code, dataset: Dataset) -> Measure:
+    """In the targets' own units, even where the model learns standardised ones."""
+    plain = measure(given, dataset)
+    if not (scaling := dataset.scalings.get("target")):
+        return plain
+    mean, scale = (torch.from_numpy(part).double() for part in scaling)
+    return replace(
+        plain, function=lambda outputs, targets: plain.function(mean + scale * outputs, mean + scale * targets)
+    )
 
 
 def measure(given: str | Code, dataset: Dataset, is_loss: bool = False) -> Measure:

@@ -96,9 +96,9 @@ class ResNet(BuiltIn):
     @model_validator(mode="after")
     def _whole_blocks(self) -> Self:
         if extra := (self.depth - 2) % 6:
-            raise ValueError(f"depth must be 6n + 2, such as {self.depth - extra} or {self.depth - extra + 6}")
+            raise InputError(f"must be 6n + 2, such as {self.depth - extra} or {self.depth - extra + 6}", "depth")
         if self.norm == "group" and self.width % 2:
-            raise ValueError("width must be even for group norm, which has two groups")
+            raise InputError("must be even for group norm, which has two groups", "width")
         return self
 
     def build(self, shape: tuple[int, ...], outputs: int) -> nn.Module:

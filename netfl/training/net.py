@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from netfl.data.dataset import Dataset
-from netfl.errors import InputError
+from netfl.errors import InputError, first_line
 
 SAMPLES = 8  # kept to try the module on
 
@@ -63,18 +63,16 @@ class Net:
         calls: list[tuple[nn.Module, Any, Any]] = []
         layers = [layer for layer in self.module.modules() if not isinstance(layer, torch.jit.ScriptModule)]
         hooks = [layer.register_forward_hook(lambda *call: calls.append(call)) for layer in layers]
-        problems = []
+        problems, kinds = [], (False, True) if (self._samples % 1 == 0).all() else (False,)
         try:
-            for whole, shape in product(
-                [False, True][: 1 + bool((self._samples % 1 == 0).all())], dict.fromkeys(shapes)
-            ):
+            for whole, shape in product(kinds, dict.fromkeys(shapes)):
                 calls.clear()
                 x = self._samples[:1].view(1, *shape).repeat_interleave(2, 0)
                 try:
                     with torch.no_grad():
                         scores = self.module.eval()(x.long() if whole else x)
                 except Exception as error:  # whatever the user's code raises for a wrong shape
-                    problems.append(str(error).partition("\n")[0] or type(error).__name__)
+                    problems.append(first_line(error))
                     continue
                 if dataset.regression and isinstance(scores, Tensor) and scores.shape == (2,):
                     scores = scores.unsqueeze(1)

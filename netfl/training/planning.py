@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
 
+from netfl.errors import first_line
 from netfl.training.net import Net, State, seeded
 from netfl.training.program import Program
 from netfl.training.single import Single
@@ -37,7 +38,7 @@ def plan(net: Net) -> Plan:
         except Unstackable:
             raise
         except Exception as error:  # whatever the user's code or torch raises; the module itself may still run
-            raise Unstackable(f"stacking it fails with: {str(error).partition(chr(10))[0][:100]}") from error
+            raise Unstackable(f"stacking it fails with: {first_line(error)}") from error
         finally:
             net.vacate()
     return programs

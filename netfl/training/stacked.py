@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netfl.training.layers import Slot, Tape, back, backward, through
+from netfl.training.layers import GradientTape, Slot, back, backward, through
 from netfl.training.net import Net, State, side_by_side
 from netfl.training.program import Program
 
@@ -39,7 +39,7 @@ class _Loaded:
             self._draws = [torch.Generator().manual_seed(seed) for seed in seeds]
         return starts
 
-    def _run(self, x: Tensor, real: Tensor | None, parameters: list[Any], tape: Tape | None = None) -> Tensor:
+    def _run(self, x: Tensor, real: Tensor | None, parameters: list[Any], tape: GradientTape | None = None) -> Tensor:
         trace = self._program.trace
         values = [x, *parameters, *(buffer.data[: len(x)] for buffer in self._buffers)]
         for index in self._scalars:  # a slot gives a scalar one dimension
@@ -64,7 +64,7 @@ class _Loaded:
 class Stacked(_Loaded):
     def __init__(self, net: Net, program: Program) -> None:
         super().__init__(net, program)
-        self._tape = Tape(self.slots, torch.empty(0, device=net.device, requires_grad=True), [])
+        self._tape = GradientTape(self.slots, torch.empty(0, device=net.device, requires_grad=True), [])
         self._leaves: dict[int, Tensor] = {}  # by slot: the parameters whose gradients autograd finds
 
     def load(self, models: Sequence[State], seeds: Sequence[int] | None = None) -> list[Tensor]:

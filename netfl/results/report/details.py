@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from netfl.results.breakdown import SERVERLESS, breakdown, phase_ends
+from netfl.engine.learner import SERVERLESS
+from netfl.results.breakdown import breakdown, phase_ends
 from netfl.results.report.sources import Source
 from netfl.results.variants import Variant
 
