@@ -72,12 +72,19 @@ class Algorithm(Extensible):
 
     @property
     def needs_features(self) -> bool:
-        return bool(self.decorrelation or self.virtual)
+        return self.shapes_features or bool(self.virtual)
+
+    @property
+    def shapes_features(self) -> bool:
+        """By a loss that would do nothing without layers before the last."""
+        return bool(self.decorrelation)
 
     def check(self, setup: Setup) -> None:
         """Refuse a model or data that it cannot work with."""
         if self.needs_features and not setup.net.feature_size:
             raise InputError("needs a model that ends in a dense layer, whose input it takes as features")
+        if self.shapes_features and setup.net.head_mask.all():
+            raise InputError("shapes the features before the model's last layer, but this model learns none; use mlp")
 
     def samples(self, setup: Setup, stage: int) -> Ints:
         """How many each device trains on."""

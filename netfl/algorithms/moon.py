@@ -28,7 +28,7 @@ class Moon(Averaging):
     """Divides the cosines."""
 
     @property
-    def needs_features(self) -> bool:
+    def shapes_features(self) -> bool:
         return True
 
     def cost(self, setup: Setup, stage: int) -> Cost:

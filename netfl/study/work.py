@@ -1,5 +1,6 @@
 """Performing one run, wherever that is. A worker only sends messages; the study's own process writes the files."""
 
+import gc
 import math
 import time
 import traceback
@@ -21,6 +22,7 @@ from netfl.run import Run
 from netfl.scenario.reading import Study
 
 PROGRESS_PERIOD_S = 0.25
+LARGE_RUN_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ def perform(work: Work, ticket: Ticket, tell: Tell) -> Finished | Failed:
     """An error in the run is its outcome. One raised by `tell` is not the run's, and passes."""
     line = _Line(ticket.checkpoint, tell)
     tell(Started())
+    start = time.monotonic()
     try:
         with _threads(ticket.threads):
             try:
@@ -103,6 +106,9 @@ def perform(work: Work, ticket: Ticket, tell: Tell) -> Finished | Failed:
         if line.broken:
             raise line.broken from None
         return failure(error)
+    finally:
+        if time.monotonic() - start > LARGE_RUN_S:
+            gc.collect()  # a run is a web of cycles, and may hold its own copy of the data
 
 
 def failure(error: BaseException) -> Failed:
