@@ -24,7 +24,7 @@ WORKLOADS = {
     "lenet": (["model.kind=lenet"], 10, 30),
 }
 MIXED = 'devices.all.sample_time={dist="lognormal", median="1 ms", sigma=1.0}'
-AT_LEAST_PFL, AT_LEAST_PFL_MEAN, AT_MOST_ASYNC = 2.0, 3.5, 1.5
+AT_LEAST_PFL, AT_LEAST_PFL_MEAN, AT_MOST_ASYNC = 3.0, 5.0, 1.5
 AT_MOST_DEMO_S, AT_MOST_HELP_S = 20.0, 0.3
 WARM_ROUNDS = 2
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from netfl.training.layers import apart, batch_last, channels_last, flat
-from netfl.training.patches import Convolution, Pair
+from netfl.training.patches import Convolution, Form, Pair, Unfolded
 
 NARROW = 16  # input channels
 Sides = int | Sequence[int]
@@ -18,12 +18,26 @@ def pair(sides: Sides) -> Pair:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
 
 
-def _unfolding_pays(x: Tensor, kernel: Sequence[int], stride: Pair, padding: Pair, pooled: bool) -> bool:
+def _unfolding_pays(sample: Sequence[int], kernel: Sequence[int], stride: Pair, padding: Pair, pooled: bool) -> bool:
     """It does for a first layer, which needs no folding, and where an image's patches are few. Measured on AVX2."""
-    channels, *sides = x.shape[2:]
+    channels, *sides = sample
     positions = math.prod((n + 2 * p - k) // s + 1 for n, p, k, s in zip(sides, padding, kernel, stride, strict=True))
     values = channels * math.prod(k + pooled for k in kernel) * positions // 4**pooled
     return values <= 2**16 if channels <= 3 or positions <= 16 else values <= 2**14 and channels < NARROW
+
+
+def _fuses(channels: int, stride: Pair, pooled: bool) -> bool:
+    return not pooled or (stride == (1, 1) and channels < NARROW)
+
+
+def plain_form(sample: Sequence[int], kernel: Sequence[int], settings: dict[str, Any]) -> Form | None:
+    """Of a call to `conv2d` with these arguments that would be one unfolded layer and nothing else."""
+    form = Form(pair(settings.get("stride", 1)), settings.get("pooled", False), settings.get("rectified", False))
+    usual = {"padding": 0, "dilation": 1, "groups": 1}
+    if any(pair(settings.get(key, value)) != pair(value) for key, value in usual.items()):
+        return None
+    pays = _unfolding_pays(sample, kernel, form.stride, (0, 0), form.pooled)
+    return form if pays and _fuses(sample[0], form.stride, form.pooled) else None
 
 
 def conv2d(
@@ -36,6 +50,7 @@ def conv2d(
     groups: int = 1,
     pooled: bool = False,
     rectified: bool = False,
+    spares: list[Unfolded] | None = None,
 ) -> Tensor:
     """With `pooled`, 2x2 max pooling follows, and with `rectified` a ReLU."""
     stride, dilation, kernel = pair(stride), pair(dilation), weight.shape[3:]
@@ -44,11 +59,11 @@ def conv2d(
         input, padding = _padded(input, 0, spans[1] % 2, 0, spans[0] % 2), [span // 2 for span in spans]
     rows, columns = padding = pair(padding)
     clients, _, channels, *_ = input.shape
-    if groups == 1 and dilation == (1, 1) and _unfolding_pays(input, kernel, stride, padding, pooled):
-        x = _padded(input, columns, columns, rows, rows)
-        if not pooled or (stride == (1, 1) and channels < NARROW):
-            return Convolution.apply(x, weight, bias, stride, pooled, rectified)
-        y = Convolution.apply(x, weight, bias, stride, False, False)
+    if groups == 1 and dilation == (1, 1) and _unfolding_pays(input.shape[2:], kernel, stride, padding, pooled):
+        x, spares = _padded(input, columns, columns, rows, rows), [] if spares is None else spares
+        if _fuses(channels, stride, pooled):
+            return Convolution.apply(x, weight, bias, Form(stride, pooled, rectified), spares)
+        y = Convolution.apply(x, weight, bias, Form(stride, False, False), spares)
     else:
         x = channels_last(input)
         y = functional.conv2d(x, weight.flatten(0, 1), flat(bias), stride, padding, dilation, clients * groups)

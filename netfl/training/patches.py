@@ -4,7 +4,7 @@ Images lie in memory as `[clients, channels, height, width, batch]`. Unfolding t
 length by a table, and its adjoint sums them by another.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Pair = tuple[int, int]
+_where_positive = torch.ops.aten.threshold_backward.grad_input
 
 
 class _Tables(NamedTuple):
@@ -35,79 +36,146 @@ def _tables(planes: int, sides: Pair, kernel: Pair, stride: Pair, device: torch.
 
 
 @cache
-def _corners(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A kernel at the four corners of a window one pixel larger.
-
-    First, the tap at each of the window's pixels and corners, or one past the last for none. Then each tap's places.
-    """
-    taps = torch.arange(rows * columns).view(rows, columns)
-    corners = [functional.pad(taps, (x, 1 - x, y, 1 - y), value=taps.numel()) for y in (0, 1) for x in (0, 1)]
-    spread = torch.stack(corners, 2).flatten()
-    return spread.to(device), spread.argsort(stable=True)[: 4 * taps.numel()].to(device)
+def _corners(rows: int, columns: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A kernel at the four corners of a window one pixel larger: `[pixels * corners, taps]`, with a 1 where a tap
+    lies."""
+    taps = torch.eye(rows * columns).view(-1, rows, columns)
+    corners = [functional.pad(taps, (x, 1 - x, y, 1 - y)) for y in (0, 1) for x in (0, 1)]
+    return torch.stack(corners, 3).flatten(1).T.contiguous().to(device, dtype)
 
 
-class Convolution(torch.autograd.Function):
-    """With `pooled`, 2x2 max pooling follows, and with `rectified` a ReLU.
+class Form(NamedTuple):
+    """With `pooled`, 2x2 max pooling follows the convolution, and with `rectified` a ReLU."""
+
+    stride: Pair
+    pooled: bool
+    rectified: bool
+
+
+class Unfolded:
+    """A layer at one shape of input. Its memory, and every view of that, is made once and serves each step. Making a
+    view costs as much as a small product, and a core is slow to write to a fresh block that another has just read.
 
     The four outputs that are pooled come from one patch, a pixel larger than the kernel. So there is about a third as
     much to unfold, the product has four times the rows, and pooling compares whole arrays.
     """
 
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, pooled: bool, rectified: bool
-    ) -> Tensor:
+    def __init__(self, x: Tensor, weight: Tensor, form: Form) -> None:
         clients, batch, channels, height, width = x.shape
         _, outputs, _, rows, columns = weight.shape
-        planes, window = clients * channels, (rows + pooled, columns + pooled)
-        tables = _tables(
-            1 << (planes - 1).bit_length(), (height, width), window, (2, 2) if pooled else stride, x.device
-        )
-        pixels = x.permute(0, 2, 3, 4, 1).contiguous().view(-1, batch)
-        patches = pixels.index_select(0, tables.pixels[:planes].view(-1))
-        patches = patches.view(clients, channels * window[0] * window[1], -1)
-        leads = []  # by how much the second of two pooled pixels exceeds the first
-        if pooled:
-            taps = functional.pad(weight.flatten(3).permute(0, 2, 3, 1), (0, 0, 0, 1))
-            kernels = taps.index_select(2, _corners(rows, columns, x.device)[0]).view(clients, -1, 4 * outputs).mT
-            y = torch.bmm(kernels, patches).view(clients, 2, 2, outputs, -1)
-            for dim in 2, 1:  # along rows first, so that a tie goes to the pixel that torch would choose
-                first, second = y.unbind(dim)
-                y = torch.maximum(first, second)
-                if any(ctx.needs_input_grad):
-                    leads.append(second.sub_(first))
+        self.key, self._form, self._new = _key(x, weight), form, x.new_empty(0).new_empty
+        planes, window = clients * channels, (rows + form.pooled, columns + form.pooled)
+        stride = (2, 2) if form.pooled else form.stride
+        tables = _tables(1 << (planes - 1).bit_length(), (height, width), window, stride, x.device)
+        self._pixels, self._places, self._starts = (table[:planes].view(-1) for table in tables[1:])
+        self._rows = self._new(len(self._pixels), batch)
+        self._patches = self._rows.view(clients, channels * window[0] * window[1], -1)
+        self._y, self._output = self._images(clients, outputs, *tables.sides, batch)
+        self._shapes = (clients, channels, height, width, batch), (clients, channels, rows, columns, outputs)
+        if form.pooled:
+            self._corners = _corners(rows, columns, x.device, x.dtype).expand(planes, -1, -1)
+            self._taps, self._weight = self._as_taps()
+            self._spread = self._new(planes, self._corners.shape[1], outputs)
+            self._kernels = self._spread.view(clients, -1, 4 * outputs).mT
+            self._four, self._two = self._pooling()
+
+    def _images(self, *shape: int) -> tuple[Tensor, Tensor]:
+        """New memory, as `[clients, channels, the rest]` and as `[clients, batch, channels, height, width]`."""
+        return (images := self._new(shape)).flatten(2), images.permute(0, 4, 1, 2, 3)
+
+    def _as_taps(self) -> tuple[Tensor, Tensor]:
+        """New memory, as `[planes, taps, outputs]` and in the shape of the weights."""
+        return (taps := self._new(self._shapes[1])).flatten(0, 1).flatten(1, 2), taps.permute(0, 4, 1, 2, 3)
+
+    def _pooling(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """New memory for four corners and for two rows, each whole and then as the halves that are compared.
+
+        Rows are pooled first, so that a tie goes to the pixel that torch would choose.
+        """
+        clients, outputs, rest = self._y.shape
+        four, two = self._new(clients, 2, 2, outputs, rest), self._new(clients, 2, outputs, rest)
+        return (four.flatten(1, 3), *four.unbind(2)), (two, *two.unbind(1))
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, learning: bool) -> Tensor:
+        """The result is overwritten by the next call."""
+        pixels, y = x.permute(0, 2, 3, 4, 1).contiguous().view(-1, x.shape[1]), self._y
+        torch.index_select(pixels, 0, self._pixels, out=self._rows)
+        if self._form.pooled:
+            self._weight.copy_(weight)
+            torch.bmm(self._corners, self._taps, out=self._spread)
+            torch.bmm(self._kernels, self._patches, out=self._four[0])
+            for (_, first, second), larger in (self._four, self._two[0]), (self._two, y):
+                torch.maximum(first, second, out=larger)
+                if learning:
+                    second.sub_(first)  # its lead, which says where the gradient goes
         else:
-            y = torch.bmm(kernels := weight.flatten(2), patches)
+            self._kernels = weight.flatten(2)
+            torch.bmm(self._kernels, self._patches, out=y)
         if bias is not None:
             y.add_(bias.unsqueeze(2))
-        y = (y.relu_() if rectified else y).view(clients, outputs, *tables.sides, batch).permute(0, 4, 1, 2, 3)
-        ctx.save_for_backward(patches, kernels, y if rectified else None, *leads)
-        ctx.geometry = tables, x.shape, weight.shape
+        if self._form.rectified:
+            y.relu_()
+        return self._output
+
+    @cached_property
+    def _gradients(self) -> tuple[Any, ...]:
+        """Memory for those of the output and, with pooling, of the corners, the rows, the kernels and the taps."""
+        clients, batch, *rest = self._output.shape
+        pooling = (*self._pooling(), torch.empty_like(self._spread), *self._as_taps()) if self._form.pooled else ()
+        return *self._images(clients, *rest, batch), *pooling
+
+    def backward(self, given: Tensor, to_input: bool) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The gradients of the input, the weights and the bias. It uses up the patches."""
+        dy, output, *pooling = self._gradients
+        if self._form.rectified:
+            _where_positive(given, self._output, 0, grad_input=output)
+        else:
+            output.copy_(given)
+        db = dy.sum(2)
+        if pooling:
+            four, two, spread, taps, dw = pooling
+            for (whole, first, second), (*_, lead) in (two, self._two), (four, self._four):
+                _where_positive(dy, lead, 0, grad_input=second)
+                torch.sub(dy, second, out=first)
+                dy = whole
+            torch.bmm(self._patches, dy.mT, out=spread.view(self._kernels.mT.shape))
+            torch.bmm(self._corners.mT, spread, out=taps)
+        else:
+            dw = torch.bmm(dy, self._patches.mT).view(self.key[1])
+        if not to_input:
+            return None, dw, db
+        torch.bmm(self._kernels.mT, dy, out=self._patches)
+        dx = torch.embedding_bag(self._rows, self._places, self._starts)[0]
+        return dx.view(self._shapes[0]).permute(0, 4, 1, 2, 3), dw, db
+
+
+def _key(x: Tensor, weight: Tensor) -> tuple[Any, ...]:
+    return x.shape, weight.shape, x.dtype
+
+
+def take(spares: list[Unfolded], x: Tensor, weight: Tensor, form: Form) -> Unfolded:
+    """From a layer's idle ones. Whoever takes one puts it back. A GPU's graph must own its memory, so gets none."""
+    key = _key(x, weight)
+    for index, spare in enumerate(spares):
+        if spare.key == key and x.device.type == "cpu":
+            return spares.pop(index)
+    del spares[:-1]  # one more is kept, for the short batch that ends an epoch
+    return Unfolded(x, weight, form)
+
+
+class Convolution(torch.autograd.Function):
+    """Autograd may keep what it is given, so it gets copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, form: Form, spares: list[Unfolded]) -> Tensor:
+        ctx.layer, ctx.spares = take(spares, x, weight, form), spares
+        y = ctx.layer.forward(x, weight, bias, learning := any(ctx.needs_input_grad)).clone()
+        if not learning:
+            spares.append(ctx.layer)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        patches, kernels, y, *leads = ctx.saved_tensors
-        tables, (clients, batch, channels, height, width), (_, outputs, _, rows, columns) = ctx.geometry
-        if y is not None:
-            dy = torch.ops.aten.threshold_backward.default(dy, y, 0)
-        dy, dx, dw = dy.permute(0, 2, 3, 4, 1).contiguous().view(clients, outputs, -1), None, None
-        db = dy.sum(2) if ctx.needs_input_grad[2] else None
-        for dim, lead in enumerate(reversed(leads), 1):
-            both = dy.new_empty((*dy.shape[:dim], 2, *dy.shape[dim:]))
-            first, second = both.unbind(dim)
-            torch.ops.aten.threshold_backward.grad_input(dy, lead, 0, grad_input=second)
-            torch.sub(dy, second, out=first)
-            dy = both
-        dy = dy.flatten(1, -2)
-        if ctx.needs_input_grad[1] and leads:
-            spread = torch.bmm(patches, dy.mT).view(clients * channels, -1, outputs)
-            taps = spread.index_select(1, _corners(rows, columns, dy.device)[1])
-            dw = taps.view(clients, channels, rows, columns, 4, outputs).sum(4).permute(0, 4, 1, 2, 3)
-        elif ctx.needs_input_grad[1]:
-            dw = torch.bmm(dy, patches.mT).view(clients, outputs, channels, rows, columns)
-        if ctx.needs_input_grad[0]:
-            places, starts = (table[: clients * channels].view(-1) for table in (tables.places, tables.starts))
-            dx = torch.embedding_bag(torch.bmm(kernels.mT, dy).view(-1, batch), places, starts)[0]
-            dx = dx.view(clients, channels, height, width, batch).permute(0, 4, 1, 2, 3)
-        return dx, dw, db, None, None, None
+        dx, dw, db = ctx.layer.backward(dy, ctx.needs_input_grad[0])
+        ctx.spares.append(ctx.layer)
+        return dx, dw.clone(), db if ctx.needs_input_grad[2] else None, None, None

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from netfl.training import convolutions, layers
+from netfl.training.chains import Chain, ConvolutionLayer
 from netfl.training.tracing import DROPOUTS, Call, PerSample, Trace, Unstackable, Value, leaves, mapped
 
 REAL, DRAWS, TAPE = Value(-3), Value(-2), Value(-1)  # what a stack supplies besides tensors
@@ -40,15 +41,10 @@ class Program:
         _refuse_mixing(trace)
         uses = Counter([trace.scores, trace.features, *(value for call in trace.calls for value in call.inputs)])
         calls = [_taped(self._stacked(call), trainable) for call in trace.calls]
-        self.calls = calls = _merged(calls, uses)
+        calls = _merged(calls, uses)
+        self.calls = list(map(_with_spares, calls))
         self.per_sample = not any(REAL in call.inputs for call in calls)  # no dropout and no batch statistics
-        # A model that is nothing but dense layers on flat samples needs no autograd.
-        *before, last = calls
-        whole = last.outputs == (trace.scores,) and len(trace.shapes[trace.scores.index]) == 2
-        flat = [call.outputs[0] for call in before if call.function is _reshaped and call.inputs == [Value(0)]]
-        self.chain = (
-            _dense_run(last) if whole and len(flat) == len(before) and last.inputs[0] in (Value(0), *flat) else []
-        )
+        self.chain = _chain(calls, trace, trainable)
         self.draws = any(DRAWS in call.inputs for call in calls)
         # For one client, only dense layers and pooling beat the module itself.
         names = {call.name for call in trace.calls}
@@ -111,6 +107,32 @@ def _taped(call: Call, trainable: int) -> Call:
         return call
     layer = layers.DenseLayer(weight.index - 1, bias and bias.index - 1, rectified=False)
     return Call(partial(layers.dense, run=[layer]), (call.kwargs["input"], TAPE), {}, call.outputs)
+
+
+def _with_spares(call: Call) -> Call:
+    return call._replace(function=partial(call.function, spares=[])) if call.function is convolutions.conv2d else call
+
+
+def _chain(calls: list[Call], trace: Trace, trainable: int) -> Chain | None:
+    """For a model that is nothing but plain convolutions, and then dense layers on flat samples."""
+    convolved, latest = [], Value(0)
+    for call in calls[:-1]:
+        if call.inputs[:1] != [latest]:
+            return None
+        if call.function is convolutions.conv2d:
+            weight, bias, sample = call.kwargs["weight"], call.kwargs.get("bias"), trace.shapes[latest.index][1:]
+            form = convolutions.plain_form(sample, trace.shapes[weight.index][2:], call.kwargs)
+            if not form or not all(0 < value.index <= trainable for value in (weight, bias or weight)):
+                return None
+            convolved.append(ConvolutionLayer(weight.index - 1, bias and bias.index - 1, sample, form, []))
+        elif call.function is not _reshaped or trace.shapes[call.outputs[0].index][0] != PerSample(1):
+            return None
+        latest = call.outputs[0]
+    last, weights = calls[-1], [layer.weight for layer in convolved]
+    ends = last.outputs == (trace.scores,) and len(trace.shapes[trace.scores.index]) == 2 and last.inputs[0] == latest
+    return (
+        Chain(convolved, _dense_run(last)) if ends and _dense_run(last) and len(set(weights)) == len(weights) else None
+    )
 
 
 def _merged(calls: list[Call], uses: Counter[Value | None]) -> list[Call]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netfl.training.layers import GradientTape, Slot, back, backward, through
+from netfl.training.layers import GradientTape, Slot, backward
 from netfl.training.net import Net, State, side_by_side
 from netfl.training.program import Program
 
@@ -88,11 +88,9 @@ class Stacked(_Loaded):
         self._accumulate(list(zip(self._leaves, gradients[1:], strict=True)))
 
     def shortcut(self, x: Tensor, slope: Callable[[Tensor], Tensor]) -> bool:
-        if run := self._program.chain:
-            values = through(x.flatten(2), self.slots, run)
-            back(slope(values[-1]), values, self._tape, run, to_input=False)
-            self._accumulate([])
-        return bool(run)
+        if chain := self._program.chain:
+            self._accumulate(chain.both_ways(x, self._tape, slope))
+        return bool(chain)
 
     def _accumulate(self, parts: list[tuple[int, Tensor | None]]) -> None:
         slots, _, factors = self._tape
