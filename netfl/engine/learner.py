@@ -114,6 +114,10 @@ class Learner:
         """Order a model's mean loss on a device's training samples, or on so many of them."""
         return None
 
+    def losses(self, models: Sequence[Handle], device: int, stage: int) -> Handle:
+        """The same for several models, as a list."""
+        return None
+
     def report(self, update: Handle) -> Handle:
         """Order the numbers that come with an update, such as its training `loss`."""
         return None

@@ -68,9 +68,7 @@ class Chooser(Node):
             return self.model, 0
         if self.chosen is not None:
             return learner.average([self.model, *models], [1 / (1 + len(models))] * (1 + len(models))), 0
-        best = learner.apply(
-            partial(_least, self._rules.top), *(learner.loss(m, self.device, self.stage) for m in models)
-        )
+        best = learner.apply(partial(_least, self._rules.top), learner.losses(models, self.device, self.stage))
         self._tentative = [copy.sender.device for copy in pulled], best
         weights = learner.apply(partial(_mean_of, len(models), self._rules.merge_own), best)
         return learner.average([self.model, *models], weights), FORWARD * len(models)
@@ -80,7 +78,7 @@ class Chooser(Node):
         self._unread += filter(None, [self._tentative])
 
 
-def _least(count: int, *losses: float) -> list[int]:
+def _least(count: int, losses: list[float]) -> list[int]:
     return np.argsort(losses, kind="stable")[:count].tolist()  # NaN sorts last
 
 

@@ -69,9 +69,12 @@ class Client:
 
     def loss(self, rows: Ints | None = None) -> Order[float]:
         """Of the received model, on all its samples."""
+        return Order(itemgetter(0), self.losses([self.received], rows))
+
+    def losses(self, models: Sequence[Order[State]], rows: Ints | None = None) -> Order[list[float]]:
         job, seed = self.job, self.job.seed if self.job.noise else 0
         sitting = Sitting(job.rows if rows is None else rows, None, job.classes, job.noise, seed)
-        return Order(itemgetter(0), Order(Batched(self.setup.losses, sitting), self.received))
+        return Order(Batched(self.setup.losses, sitting), *models)
 
     def ask(self, function: Callable[..., T], *orders: Order[Any]) -> T:
         """Wait for a function of these orders' values. It must return plain data."""

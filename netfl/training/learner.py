@@ -120,6 +120,9 @@ class TorchLearner(Learner):
         rng = self.setup.stream("probes").generator(device, next(self._probes))
         return client.loss(rng.permutation(client.job.rows)[:samples])
 
+    def losses(self, models: Sequence[Order[State]], device: int, stage: int) -> Order[list[float]]:
+        return self.client(models[0], device, stage).losses(models)
+
     def report(self, update: Order[Delta]) -> Order[Any]:
         return Order(attrgetter("report"), update)
 

@@ -54,7 +54,7 @@ class Forward:
 
 
 class Scorer:
-    """A worker that gives each model's weighted mean of each measure."""
+    """A worker that gives, for each of a job's models in turn, the weighted mean of each measure."""
 
     capacity = 1024
 
@@ -63,11 +63,16 @@ class Scorer:
         self._x, self._y = torch.from_numpy(samples.x), torch.from_numpy(samples.y)
 
     def run(self, jobs: Sequence[Sitting], inputs: Sequence[Sequence[Any]]) -> list[list[float]]:
+        owners = [owner for owner, models in enumerate(inputs) for _ in models]
+        sittings, models = [jobs[owner] for owner in owners], [model for own in inputs for model in own]
         means: dict[int, list[float]] = {}
-        for group, shared in self._groups(jobs):
-            scored = self._score([jobs[i] for i in group], [inputs[i][0] for i in group], shared)
+        for group, shared in self._groups(sittings):
+            scored = self._score([sittings[i] for i in group], [models[i] for i in group], shared)
             means.update(zip(group, scored, strict=True))
-        return [means[i] for i in range(len(jobs))]
+        results: list[list[float]] = [[] for _ in jobs]
+        for i, owner in enumerate(owners):
+            results[owner] += means[i]
+        return results
 
     def _groups(self, jobs: Sequence[Sitting]) -> Iterator[tuple[list[int], bool]]:
         alike: dict[object, list[int]] = {}

@@ -21,16 +21,17 @@ def weighted_sum(like: Order[State], terms: Sequence[Order[Any]], weights: Seque
     return total
 
 
-def summed(weights: Sequence[float], *terms: State | Delta) -> State:
-    """The same at once, for terms that are all alive anyway."""
-    total, seen = _zero(terms[0]), 0.0
-    for term, weight in zip(terms, weights, strict=True):
-        if weight:
-            total = _add(weight, abs(weight) / (seen := seen + abs(weight)), total, term)
-    return total
+def summed(weights: Sequence[float], *terms: State) -> State:
+    """A mean of models at once, since they are all alive anyway."""
+    (weight, first), *rest = ((weight, term) for weight, term in zip(weights, terms, strict=True) if weight)
+    total, buffers, seen = first.parameters * weight, first.buffers, weight
+    for weight, term in rest:
+        total.add_(term.parameters, alpha=weight)
+        buffers = mix(buffers, term.buffers, weight / (seen := seen + weight))
+    return State(total, buffers)
 
 
-def _zero(model: State | Delta) -> State:
+def _zero(model: State) -> State:
     return State(torch.zeros_like(model.parameters), model.buffers)
 
 
