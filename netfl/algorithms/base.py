@@ -177,6 +177,11 @@ class Algorithm(Extensible):
         """Under `async`, after each accepted arrival: seconds until the buffered updates are applied."""
         return math.inf if len(updates) < self.updates_per_step else 0
 
+    @property
+    def counts_only(self) -> bool:
+        """`weigh` reads nothing but samples and staleness."""
+        return False
+
     def weigh(self, updates: Sequence[Update], server: Server) -> Sequence[float]:
         return shares([update.samples for update in updates])
 

@@ -29,6 +29,10 @@ class FedAsync(Algorithm):
     staleness: Staleness = Polynomial()
     """The discount s."""
 
+    @property
+    def counts_only(self) -> bool:
+        return True
+
     def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
         return [self.alpha * self.staleness(update.staleness) for update in updates]
 

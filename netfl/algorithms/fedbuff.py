@@ -6,7 +6,7 @@ from typing import Literal
 from netfl.algorithms.averaging import Averaging, ServerStep
 from netfl.algorithms.staleness import Polynomial, Staleness
 from netfl.algorithms.views import Server, Update
-from netfl.algorithms.weights import Equal, Weights
+from netfl.algorithms.weights import BySamples, Equal, Weights
 from netfl.scenario.settings import Count
 
 
@@ -28,6 +28,10 @@ class FedBuff(Averaging):
     @property
     def updates_per_step(self) -> int:
         return self.buffer
+
+    @property
+    def counts_only(self) -> bool:
+        return isinstance(self.weights, BySamples | Equal)
 
     def weigh(self, updates: Sequence[Update], server: Server) -> list[float]:
         shares = super().weigh(updates, server)

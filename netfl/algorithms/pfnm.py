@@ -8,7 +8,6 @@ from typing import Annotated, Literal
 import numpy as np
 import torch
 from pydantic import Field
-from scipy.optimize import linear_sum_assignment
 from torch import nn
 
 from netfl.algorithms.base import SYNC, Algorithm, shares
@@ -116,6 +115,8 @@ class Pfnm(Algorithm):
         self, neurons: Floats, precision: Floats, mean: Floats, rng: np.random.Generator
     ) -> tuple[Floats, Ints]:
         """The global neurons, and the one that each client's neuron joined."""
+        from scipy.optimize import linear_sum_assignment
+
         clients, width, size = neurons.shape
         prior = np.full(size, 1 / self.prior_variance)
         sums, precisions, members = np.empty((0, size)), np.empty((0, size)), np.empty(0, np.int64)

@@ -36,6 +36,9 @@ class Referee:
         self._own = set(filter(algorithm.overrides, HOOKS))
         self.updates_per_step, self.surveys = algorithm.updates_per_step, algorithm.surveys
         self.judges_each = bool(self._own & {"uploads", "accept"})
+        self.shapes_tasks = bool(self._own & {"steps", "send"})
+        self.trains_on_server = bool(algorithm.python or algorithm.needs_server_data)
+        self._counts_only = algorithm.counts_only and not algorithm.python
         self.logged: dict[str, float] = {}
         self.memory: dict[Any, Any] = {}  # the algorithm's `state`
         self._calls: Counter[str] = Counter()
@@ -140,6 +143,8 @@ class Referee:
         return seconds
 
     def weigh(self, tasks: Sequence[TaskView], server: Holder) -> list[float]:
+        if self._counts_only:  # views and a tape would cost a fifth of the clock's time
+            return self._algorithm.weigh(tasks, None)  # type: ignore[arg-type, return-value]
         self._together = [task.result for task in reversed(tasks)]
         try:
             weights = self._ask("weigh", _floats, [Update(self, task) for task in tasks], self._view(server, "weigh"))

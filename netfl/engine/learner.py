@@ -72,6 +72,8 @@ class Rule(Protocol):
 
     updates_per_step: int
     surveys: bool
+    shapes_tasks: bool  # it sets their steps, or sends more than the model
+    trains_on_server: bool
     states_weights: bool  # its step is made of the weights that it gives
     judges_each: bool  # it looks at each update on its own, before the others have come
 
@@ -94,6 +96,7 @@ class NeedsTraining(Exception):
 class Learner:
     """Orders nothing, which is a timing-only run. `training.learner.TorchLearner` does the real work."""
 
+    trains = False
     spare: Callable[[], Iterable[Handle]] = tuple  # orders that will probably be needed, and may fill up a batch
 
     def initial(self, device: int | None = None) -> Handle:

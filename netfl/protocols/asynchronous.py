@@ -41,25 +41,28 @@ class Async(Served):
         places = Places(server, self.concurrency or world.fleet.size)
         buffer: list[Task] = []
         alarm: Timer | None = None
+        stalest = NEVER if self.max_staleness is None else self.max_staleness
         while True:
             task = yield server.inbox.get()
-            due = task is alarm
-            if isinstance(task, Task):
-                if task.arrived and self.max_staleness is not None and task.staleness > self.max_staleness:
-                    server.pool.observe(task)
-                    task.settle(Outcome.STALE)
-                elif server.receive(task):
-                    buffer.append(task)
-                    if alarm:
-                        alarm.cancel()
-                    wait, alarm = server.rule.wait(buffer, server), None
-                    if not (due := wait == 0) and wait < LONGEST_WAIT_S:
-                        alarm = Timer(world.clock, ticks(wait), Phase.DEADLINE, server.inbox.put)
-            if due:
-                yield from server.aggregate(buffer)
-                buffer, alarm = [], None
-            if isinstance(task, Task):
-                places.release(task.device)
+            if type(task) is not Task:
+                if task is alarm:  # unless an arrival has overtaken it
+                    yield from server.aggregate(buffer)
+                    buffer, alarm = [], None
+                continue
+            if task.arrived and task.staleness > stalest:
+                server.pool.observe(task)
+                task.settle(Outcome.STALE)
+            elif server.receive(task):
+                buffer.append(task)
+                if alarm:
+                    alarm.cancel()
+                wait, alarm = server.rule.wait(buffer, server), None
+                if not wait:
+                    yield from server.aggregate(buffer)
+                    buffer = []
+                elif wait < LONGEST_WAIT_S:
+                    alarm = Timer(world.clock, ticks(wait), Phase.DEADLINE, server.inbox.put)
+            places.release(task.device)
 
 
 class Places:

@@ -106,6 +106,7 @@ class Desk:
         self.accepted = 0  # updates applied
         self.inbox = Inbox(world.clock)  # tasks that have ended
         self.detection_ticks = ticks(detection_delay)
+        self.judges_each = False
 
     @property
     def now(self) -> int:
@@ -116,7 +117,7 @@ class Desk:
         return self.world.stage
 
     def withholds(self, task: Task) -> bool:
-        """At the end of its compute."""
+        """At the end of its compute, if it judges each."""
         return False
 
 
@@ -127,14 +128,18 @@ class Server(Desk):
         self.pool.server = self
         self.open: list[Task] = []  # of the round at hand
         self._protocol, self._aggregation_ticks = protocol, ticks(protocol.aggregation_time)
+        self._remembers = protocol.selection.remembers
         self.judges_each = self.rule.judges_each or protocol.selection.may_withhold
 
     def withholds(self, task: Task) -> bool:
-        return self.judges_each and not (self.rule.uploads(task, self) and self.pool.uploads(task))
+        return not (self.rule.uploads(task, self) and self.pool.uploads(task))
 
     def receive(self, task: Task) -> bool:
         """Whether an ended task has brought an update to apply."""
-        self.pool.observe(task)
+        if self._remembers:
+            self.pool.observe(task)
+        if not self.judges_each:
+            return task.arrived
         if task.arrived and task.withheld:
             if not self.pool.predict(task):
                 task.settle(Outcome.WITHHELD)
@@ -146,7 +151,8 @@ class Server(Desk):
         """End a round. Without updates the model stays, and the round still counts."""
         weights = []
         if updates:
-            yield from self.take_time(self.rule.server_samples(len(updates)))
+            if self._aggregation_ticks or self.rule.trains_on_server:
+                yield from self.take_time(self.rule.server_samples(len(updates)))
             weights = self.rule.weigh(updates, self)
             self.model = self.rule.aggregate(updates, weights, self)
             weights = weights if self.rule.states_weights else [math.nan] * len(weights)

@@ -37,33 +37,41 @@ class Task:
     After a `probe`, the device still has the model, and downloads nothing.
     """
 
-    is_probe = arrived = withheld = settled = _dropped = False
-    staleness = 0
-    result: Handle = None
-    download_end: int | None = None
-    compute_end: int | None = None
-    end: int | None = None
-    _computing: Timer | None = None
-    _detection: Timer | None = None
-    _down: Message | None = None
-    _up: Message | None = None
-    _size = _bytes_down = _bytes_up = 0
-    _resent = 0.0
+    __slots__ = (
+        *("_server", "_world", "_work", "device", "stage", "number", "samples", "steps", "passes", "_pace", "_dropped"),
+        *("base", "received", "result", "round", "accepted", "staleness", "arrived", "withheld", "settled"),
+        *("start", "download_end", "compute_end", "end", "_computing", "_detection", "_departure", "meter"),
+        *("transfer", "_down", "_up", "_size", "_bytes_down", "_bytes_up", "_resent"),
+    )
+    is_probe = False
 
     def __init__(self, server: "Desk", device: int, probe: "tuple[Handle] | None" = None) -> None:
         self._server, self._world = server, (world := server.world)
-        self.device, self.stage, self._work = device, world.stage, world.workload
+        self.device, self.stage, self._work = device, world.stage, (work := world.workload)
         self.number = world.open_probe(self) if self.is_probe else world.open(self, device)
-        self.samples: int = self._work.samples.item(device)
-        self.steps = 0 if self.is_probe else server.rule.steps(device, self._work.steps.item(device), server)
-        self.passes = self._work.cost.passes
-        self.base, self.round, self.accepted = server.rule.send(server), server.round, server.accepted
+        self.samples: int = work.samples.item(device)
+        self.steps: int = 0 if self.is_probe else work.steps.item(device)
+        self.base, self.round, self.accepted = server.model, server.round, server.accepted
+        if server.rule.shapes_tasks:
+            self.steps = self.steps and server.rule.steps(device, self.steps, server)
+            self.base = server.rule.send(server)
         self.received = probe[0] if probe else self.base
+        self.result: Handle = None
+        self.passes, self._resent = work.cost.passes, 0.0
+        self.arrived = self.withheld = self.settled = self._dropped = False
+        self.staleness = self._size = self._bytes_down = self._bytes_up = 0
         self.start = world.clock.now
+        self.download_end: int | None = None
+        self.compute_end: int | None = None
+        self.end: int | None = None
+        self._computing: Timer | None = None
+        self._detection: Timer | None = None
+        self._down: Message | None = None
+        self._up: Message | None = None
         self._pace = world.compute.pace(device, self.number)
         self._departure = world.availability.departure(device, self._lose)
         self.meter = Meter(world.energy, device, self._lose) if world.energy.metered else None
-        self.transfer: Transfer | None = self._download(0 if probe else self._work.cost.down)
+        self.transfer: Transfer | None = self._download(0 if probe else work.cost.down)
 
     def _download(self, models: float) -> Transfer:
         if (first := self._work.cost.first_bytes) and not self._world.equipped[self.device] and not self.is_probe:
@@ -78,7 +86,7 @@ class Task:
 
     def _send(self, up: bool, models: float, arrive: Action) -> Transfer:
         world, message = self._world, None
-        self._size = round(models * self._work.message_bytes)
+        self._size = self._work.message_bytes if models == 1 else round(models * self._work.message_bytes)
         if not self._size:
             return Nothing(world.clock, self.device, arrive)
         if world.channels:
@@ -110,10 +118,11 @@ class Task:
                 self.received, self.result = world.learner.carry(self.base, message), None
         self._count(self._size)
         self.download_end = world.clock.now
-        world.equipped[device] |= not self.is_probe
+        if not self.is_probe:
+            world.equipped[device] = True
         if self.meter:
             self.meter.next_phase()
-        duration = self._duration(self.steps)
+        duration = world.compute.duration(self._work, device, self._pace, self.steps, self.passes)
         if world.compute.may_fail and (share := world.compute.fails_at(device, self.number)) < 1:
             self._computing = Timer(world.clock, int(share * duration) or 1, Phase.DEPART + device, self._lose)
         else:
@@ -127,12 +136,13 @@ class Task:
         self._computing, self.compute_end = None, world.clock.now
         if self.meter:
             self.meter.next_phase()
-        if self.result is None:
-            self.order_training()
-        world.learner.computed(self)
+        if world.learner.trains:
+            if self.result is None:
+                self.order_training()
+            world.learner.computed(self)
         if self._dropped:
             return self.cut(Outcome.LATE)
-        self.withheld = self.is_probe or self._server.withholds(self)
+        self.withheld = self.is_probe or (self._server.judges_each and self._server.withholds(self))
         self.transfer = self._upload()
 
     def _uploaded(self, _: object) -> None:
@@ -224,7 +234,8 @@ class Task:
         """Log what became of an ended task."""
         world, accepted, self.settled = self._world, outcome is Outcome.AGGREGATED, True
         self.release()
-        world.learner.settle(self, accepted)
+        if world.learner.trains:
+            world.learner.settle(self, accepted)
         for message in filter(None, (self._down, self._up)) if world.channels else ():
             world.learner.delivered(message, accepted, self.start / SECOND)
         world.close(self, outcome)

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, PlainValidator
 from pydantic.fields import FieldInfo
 
 from netfl.scenario.code import Named, UserCode
+from netfl.scenario.descriptions import description
 from netfl.scenario.distributions import DISTRIBUTIONS, Spread
 from netfl.scenario.reading import StudyKeys
 from netfl.scenario.schema import Scenario, shapes
@@ -39,16 +40,16 @@ class _Writer:
         self._names: dict[type, str] = {}
 
     def keys(self, cls: type[Settings]) -> dict[str, Schema]:
-        return {key: self._field(field) for key, field in cls.model_fields.items()}
+        return {key: self._field(field, description(cls, key)) for key, field in cls.model_fields.items()}
 
-    def _field(self, field: FieldInfo) -> Schema:
+    def _field(self, field: FieldInfo, about: str) -> Schema:
         schema = self._type(field.rebuild_annotation())
         if field.default is None:
             schema = _any(schema, {"const": "none"})
         elif "$ref" in schema:  # which would hide what stands beside it
             schema = {"allOf": [schema]}
-        if field.description:
-            schema["description"] = " ".join(field.description.split())
+        if about:
+            schema["description"] = about
         default = field.default
         if type(default) in _TYPES and default != math.inf and not (isinstance(default, float) and _has_unit(schema)):
             schema["default"] = default
@@ -129,7 +130,7 @@ def _pattern(dimension: Dimension) -> str:
 def _sweepable() -> dict[str, Schema]:
     """The dotted keys that hold no name of the user's."""
     return {
-        f"{path}.{key}": {"type": "array", "description": " ".join((field.description or "").split())}
+        f"{path}.{key}": {"type": "array", "description": description(cls, key)}
         for path, shape in shapes().items()
         if "*" not in path
         for cls in (shape.classes.values() if isinstance(shape, Kinds) else [shape])

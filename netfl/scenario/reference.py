@@ -14,6 +14,7 @@ from netfl.devices.presets import PRESETS
 from netfl.inputs import Inputs
 from netfl.network.traces import Traced
 from netfl.run import Run
+from netfl.scenario.descriptions import description
 from netfl.scenario.distributions import DISTRIBUTIONS
 from netfl.scenario.examples import examples
 from netfl.scenario.reading import StudyKeys, read_study
@@ -104,7 +105,7 @@ def _section(cls: type[Settings], common: Set[tuple[str, str]] = frozenset()) ->
 def _rows(cls: type[Settings]) -> dict[str, str]:
     rows = {}
     for key, field in cls.model_fields.items():
-        meaning = " ".join((field.description or "").split()).replace("|", "\\|")
+        meaning = description(cls, key).replace("|", "\\|")
         if key not in _TAGS:
             rows[key] = f"| `{key}` | {'required' if field.is_required() else _shown(field.default)} | {meaning} |"
     return rows

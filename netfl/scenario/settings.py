@@ -38,9 +38,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class Settings(BaseModel):
     """A table of a scenario. The docstring under each field is its line in the manual."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
     alternatives: ClassVar[tuple[str, ...]] = ()  # at most one of these keys is given; an override clears the others
 
     @model_validator(mode="before")

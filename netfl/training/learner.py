@@ -34,6 +34,8 @@ NO_TASK = 2**48  # keys the draws of work that is none of a device's tasks
 
 
 class TorchLearner(Learner):
+    trains = True
+
     def __init__(
         self,
         setup: Setup,

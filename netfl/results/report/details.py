@@ -105,7 +105,8 @@ class Details:
 
 def _quarters(speeds: pd.DataFrame) -> list[float]:
     """The share of the devices in each quartile of speed. Equal devices share a quartile, and then it is unknown."""
-    if len(speeds) < 4 or speeds.duplicated().any():
+    distinct = any(speeds[key].iloc[:2].nunique() > 1 and speeds[key].is_unique for key in speeds)  # the quick way
+    if len(speeds) < 4 or (not distinct and speeds.duplicated().any()):
         return []
     return (np.diff(np.ceil(len(speeds) * np.arange(5) / 4)) / len(speeds)).tolist()
 
