@@ -28,9 +28,13 @@ class State(NamedTuple):
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Modules draw from torch's global generator. Lend it to them seeded, and give it back as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    generator = torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(seed)
+    try:
         yield
+    finally:
+        generator.set_state(before)
 
 
 class Net:
