@@ -86,6 +86,8 @@ class Checkpoints:
     def _replayed(self) -> None:
         if self._world.timeline() != self._timeline:
             raise Unusable("its timeline differs from the one in the checkpoint")
+        if not self.tape.ledger.caught_up:
+            raise Unusable("its checkpoint is of other arithmetic")
         for memory, stored in zip(self._memories, self._restored, strict=True):
             memory.clear()
             memory.update(stored)

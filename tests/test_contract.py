@@ -1,5 +1,7 @@
 """What every algorithm and every selection must do, with its default keys."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from conftest import scenario, weights
@@ -110,6 +112,15 @@ def test_a_checkpoint_that_is_damaged_or_of_another_timeline_is_unusable():
     tables["d"]["latency"] = "1 ms"
     with pytest.raises(Unusable, match=r"timeline|replay"):
         execute(tables, Shelf(shelf.saved[1]))
+
+
+STORED = {"algorithm": "scaffold", "d": {"count": 2}, "stop": {"rounds": 4}, "checkpoint": {"every": 2}}
+
+
+def test_a_stored_checkpoint_of_format_1_resumes():
+    """Orders are stored by number, so making them in another order is a change of format."""
+    stored = (Path(__file__).parent / "stored/checkpoint-1.bin").read_bytes()
+    torch.testing.assert_close(execute(STORED, Shelf(stored)).weights, execute(STORED).weights)
 
 
 @pytest.mark.parametrize("kind", EVERYTHING)

@@ -33,10 +33,7 @@ def broken_links(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_link_is_broken(page):
-    broken = list(broken_links(page))
-    if broken and all("papers.md" in link for link in broken) and not (ROOT / "docs/papers.md").exists():
-        pytest.xfail("docs/papers.md is still to be written")
-    assert broken == []
+    assert list(broken_links(page)) == []
 
 
 def test_a_missing_file_or_heading_is_noticed(tmp_path):

@@ -76,6 +76,11 @@ class Ledger:
         values = {number: order.value for number, order in live.items() if order.done}
         return self._count, values, sorted(live.keys() - values.keys())
 
+    @property
+    def caught_up(self) -> bool:
+        """The replay has made just as many orders as the run had."""
+        return self._count == self._replayed
+
     def restore(self, count: int, values: dict[int, Any], waiting: list[int]) -> None:
         self._replayed, self._values, self._waiting = count, values, set(waiting)
 

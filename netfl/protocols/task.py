@@ -52,11 +52,11 @@ class Task:
         self.samples: int = work.samples.item(device)
         self.steps: int = 0 if self.is_probe else work.steps.item(device)
         self.base, self.round, self.accepted = server.model, server.round, server.accepted
+        self.result: Handle = None  # before the rule is asked, since the arithmetic then looks at all open tasks
         if server.rule.shapes_tasks:
             self.steps = self.steps and server.rule.steps(device, self.steps, server)
             self.base = server.rule.send(server)
         self.received = probe[0] if probe else self.base
-        self.result: Handle = None
         self.passes, self._resent = work.cost.passes, 0.0
         self.arrived = self.withheld = self.settled = self._dropped = False
         self.staleness = self._size = self._bytes_down = self._bytes_up = 0
