@@ -14,6 +14,7 @@ MB = 10**6
 # A model takes 1 s down and 2 s up. Ten steps take 1 s, and a pass over the 1,437 samples 144 steps.
 LINKS = {"downlink": "8 Mbit/s", "uplink": "4 Mbit/s"}
 ONE_STEP = {"training": {"steps": 1}}
+HIDDEN = {"model": {"kind": "mlp", "hidden": [10], "payload": "1 MB"}}
 NORMED = {"model": {"kind": "mlp", "hidden": [10], "norm": "batch", "payload": "1 MB"}}
 SHARED = 760 / 801  # 650 + 110 dense values; batch norm has 20 parameters, 20 statistics and a counter
 
@@ -21,12 +22,13 @@ SHARED = 760 / 801  # 650 + 110 dense values; batch norm has 20 parameters, 20 s
 @pytest.mark.parametrize(
     ("algorithm", "tables", "models", "compute_s"),
     [
-        *((kind, {}, 1, 1) for kind in ("fednova", "feddyn", "feddecorr", "fedavgm", "fedadam", "finetune")),
+        *((kind, {}, 1, 1) for kind in ("fednova", "feddyn", "fedavgm", "fedadam", "finetune")),
+        ("feddecorr", HIDDEN, 1, 1),
         ({"kind": "fedprox", "dissimilarity": True}, {}, 1, 1),
         ("scaffold", {}, 2, 1),
         ({"kind": "scaffold", "option": 1}, {}, 2, 1 + 14.4),
         ("feddc", {}, 2, 1),
-        ("moon", {}, 1, 1 + 2 / 3),
+        ("moon", HIDDEN, 1, 1 + 2 / 3),
         ("qfedavg", {}, 1, 1 + 14.4 / 3),
         ("qfedsgd", ONE_STEP, 1, 0.1),
         ("fedbn", NORMED, SHARED, 1),
