@@ -74,6 +74,16 @@ def counting_outside():
     return between(lambda m, x: x * (calls.append(0) or len(calls) < 100))
 
 
+CALLS = []
+
+
+def counting_globally(m, x):
+    def early():
+        return CALLS.append(0) or len(CALLS) < 100
+
+    return x * early()
+
+
 def clamped(m, x):
     m.inner.weight.data.clamp_(-0.2, 0.2)
     return m.inner(x)
@@ -145,6 +155,7 @@ SINGLE = {
     "reads the values": lambda: between(lambda m, x: x if x.max() > -1e9 else -x),
     "remembers something": lambda: between(counting, calls=0),
     "remembers something in": counting_outside,
+    "remembers something in Python": lambda: between(counting_globally),
     "random numbers": lambda: between(lambda m, x: x + torch.randn(8) * m.training),
     "random numbers other": lambda: between(lambda m, x: x * (random.random() < 2)),
     "mixes the samples": lambda: between(lambda m, x: x - x.mean(0)),

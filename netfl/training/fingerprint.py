@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from netfl.scenario.fingerprint import names_in
+
 LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names} - {"__main__"}
 FOLLOWED = (int, float, list, dict, set, type, FunctionType, random.Random, np.random.Generator, np.random.RandomState)
 
@@ -37,7 +39,7 @@ def _variables(item: Any) -> list[Any]:
         found += item.__bases__
     else:
         found = [*(cell.cell_contents for cell in item.__closure__ or ())]
-        found += [item.__globals__.get(name) for name in item.__code__.co_names]
+        found += [item.__globals__.get(name) for name in sorted(names_in(item.__code__))]
     return [variable for variable in found if isinstance(variable, FOLLOWED)]
 
 
