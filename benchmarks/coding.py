@@ -17,7 +17,7 @@ from command import Targets, peer_options
 
 from netfl.channel.bits import LANES
 from netfl.channel.catalogue import make_code
-from netfl.channel.hop import Coding
+from netfl.channel.hop import Coding, cross
 from netfl.channel.scheme import Scheme
 from netfl.channel.settings import Channel
 
@@ -42,8 +42,11 @@ def main():
     frames = Scheme(make_code("polar", 1024, 512, 0.3), "midpoint", ERASURE)
     message = rng.bit_generator.random_raw((512, FRAMES // LANES))
     workloads = {
-        "polar-32-8": (best_rate(VALUES, lambda: coding.apply(update, [VALUES])), 25),  # float in, float out
-        "polar-1024-512": (best_rate(FRAMES, lambda: frames.transmit(message, 0.3, rng)), 50),
+        "polar-32-8": (best_rate(VALUES, lambda: cross([(coding, update, [VALUES])])), 25),  # float in, float out
+        "polar-1024-512": (
+            best_rate(FRAMES, lambda: frames.transmit(message, frames.draw(FRAMES // LANES, 0.3, rng))),
+            50,
+        ),
     }
     for name, (rate, least) in workloads.items():
         print(f"{name}: {rate:,.0f} codewords/s", flush=True)
@@ -53,7 +56,7 @@ def main():
             sionna = max(json.loads(output.splitlines()[-1])["codewords_per_s"] for output in outputs)
             targets.judge(f"{name}: times Sionna's {sionna:,} codewords/s", rate / sionna, least=least)
     tracemalloc.start()
-    coding.apply(update, [VALUES])
+    cross([(coding, update, [VALUES])])
     targets.judge(
         "peak memory for 10 million values, in messages",
         tracemalloc.get_traced_memory()[1] / update.nbytes,

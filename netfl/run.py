@@ -94,7 +94,8 @@ class Run:
         def trial(device: str) -> Sequence[Tensor]:
             if device == "cuda":
                 setups[1].on_gpu = self._inputs.net(self.scenario, self.split.dataset, self.seed).move_to(device)
-            return self._learner(setups[device == "cuda"], Tape()).trial()
+            learner = self._learner(setups[device == "cuda"], Tape())
+            return [*learner.trial(), *learner.carrier.trial(self.channels.examples() if self.channels else [])]
 
         problem = why_not_gpu(trial)
         if problem and self._device == "cuda":

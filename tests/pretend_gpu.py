@@ -34,7 +34,7 @@ class Graph:
     def pool(self):
         return 0, 0
 
-    def capture_begin(self, pool):
+    def capture_begin(self, pool, capture_error_mode):
         self.kernels, self.before = [], []
         Graph.capturing.append(self)
 

@@ -8,10 +8,17 @@ import pytest
 
 from netfl.channel.allocation import Allocation, cheapest
 from netfl.channel.bound import Problem, distortion
+from netfl.channel.sending import Transmission, send
 from netfl.channel.settings import Channel
 
 MIX = ((1.0, 0.6),)
 VALUES, DEVICES, CLIENTS, SIGMA, MAGNITUDE = 16, 10, 4, 0.2, 4.0
+
+
+def sent(scheme, x, magnitude, rng):
+    return send([Transmission(scheme, x, -magnitude, magnitude, MIX, rng)])[0]
+
+
 CURVATURE = np.linspace(0.5, 1, VALUES)  # mu = 0.5, L = 1
 
 
@@ -27,7 +34,7 @@ def mean_gaps(schemes, lr, trials=300):
         drawn = rng.permuted(np.tile(np.arange(DEVICES), (trials, 1)), axis=1)[:, :CLIENTS]
         gradients = CURVATURE * (w - optima[drawn]) + rng.uniform(-1, 1, (trials, CLIENTS, VALUES)) * SIGMA * 3**0.5
         assert np.abs(gradients).max() < MAGNITUDE
-        received = scheme.send(gradients.astype(np.float32).ravel(), -MAGNITUDE, MAGNITUDE, MIX, rng)
+        received = sent(scheme, gradients.astype(np.float32).ravel(), MAGNITUDE, rng)
         w = w - rate * received.reshape(gradients.shape).mean(1, keepdims=True)
         gaps.append((CURVATURE * w**2).sum(-1).mean() / 2)
     return np.array(gaps), Problem(0.5, 1, variance, VALUES, CLIENTS)
@@ -46,10 +53,7 @@ def test_the_measured_gap_stays_under_the_bound(code, fill):
 @pytest.mark.parametrize("fill", ["midpoint", "drop", "random"])
 def test_the_distortion_bounds_the_error_of_every_value(fill):
     scheme, rng = Channel(fill=fill).scheme(16, 4, MIX), np.random.default_rng(0)
-    errors = [
-        np.square(scheme.send(np.full(2**14, x, np.float32), -1, 1, MIX, rng) - x).mean()
-        for x in np.linspace(-1, 1, 23)
-    ]
+    errors = [np.square(sent(scheme, np.full(2**14, x, np.float32), 1, rng) - x).mean() for x in np.linspace(-1, 1, 23)]
     assert distortion(scheme, 1) / 4 < max(errors) < 1.05 * distortion(scheme, 1)  # sampling error, where it is tight
 
 

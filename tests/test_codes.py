@@ -12,9 +12,9 @@ from netfl.channel.bits import bernoulli, ones, pack, unpack
 from netfl.channel.catalogue import make_code
 from netfl.channel.codes import copies_for
 from netfl.channel.compression import Compression
-from netfl.channel.hop import Coding
+from netfl.channel.hop import Coding, cross
 from netfl.channel.polar import best_channels
-from netfl.channel.quantizer import dequantize, quantize
+from netfl.channel.quantizer import dequantize, dither, quantize
 from netfl.channel.settings import Channel
 
 SIGNIFICANCE = 1e-3
@@ -35,7 +35,8 @@ def steady(erasure):
 
 def send(x, erasure, seed=0, **keys):
     channel = Channel(**keys)
-    return Coding(channel, *channel.block, steady(erasure), steady(erasure), seed).apply(x.astype(np.float32), [len(x)])
+    coding = Coding(channel, *channel.block, steady(erasure), steady(erasure), seed)
+    return cross([(coding, x.astype(np.float32), [len(x)])])[0]
 
 
 def bits_of(planes):
@@ -140,7 +141,7 @@ def test_unequal_repetition_is_the_best_share_of_copies():
 def test_equal_protection_loses_every_bit_alike():
     scheme, rng = Channel(decoder="genie", protection="equal").scheme(32, 5, steady(0.8)), np.random.default_rng(0)
     message = rng.bit_generator.random_raw((5, 2**14))
-    decoded, found = scheme.transmit(message, 0.8, rng)
+    decoded, found = scheme.transmit(message, scheme.draw(2**14, 0.8, rng))
     assert (decoded == message & found).all()
     assert 1 - ones(found) / 2**20 == approx(np.diag(scheme.lost_together()), abs=0.005)
     assert np.ptp(np.diag(scheme.lost_together())) < 1e-9
@@ -150,7 +151,9 @@ def test_equal_protection_loses_every_bit_alike():
 def test_the_quantizer_is_unbiased(bits):
     for value in (-0.83, 0.1234, 1.9):
         x = np.full(100_000, value, np.float32)
-        rounded = dequantize(quantize(x, -1, 2, bits, np.random.default_rng(bits)), -1, 2, bits).astype(float)
+        rounded = dequantize(
+            quantize(x, -1, 2, bits, dither(len(x), bits, np.random.default_rng(bits))), -1, 2, bits
+        ).astype(float)
         assert np.ptp(rounded) == approx(3 / (2**bits - 1), rel=1e-3)
         assert stats.ttest_1samp(rounded, value).pvalue > SIGNIFICANCE
 
@@ -203,3 +206,17 @@ def test_compression_sizes_and_values():
     assert Compression(bits=4).size(1000, 2) == 4000 + 64
     assert Compression(top_k=0.01).size(1000, 2) == 10 * (32 + 10)
     assert Compression(top_k=0.5, bits=8).size(1000, 2) == 1000 + 500 * 8 + 64
+
+
+def test_messages_coded_together_arrive_as_they_would_alone():
+    rng = np.random.default_rng(0)
+    channels = [Channel(), Channel(fill="drop"), Channel(code="ldpc", fill="random"), Channel(range=[-2.0, 1.0])]
+    messages = []
+    for seed, size in enumerate([1, 64, 650, 70_000, 140_000, 333] * 3):
+        channel, mix = channels[seed % 4], ((0.5, 0.6), (0.5, float(rng.choice([0.7, 0.71]))))
+        messages.append((Coding(channel, *channel.block, mix, mix, seed), rng.laplace(size=size).astype("f4"), [size]))
+    messages[5][1][0] = np.nan
+    for message, (received, used) in zip(messages, cross(messages), strict=True):
+        ((alone, used_alone),) = cross([message])
+        np.testing.assert_array_equal(received, alone)
+        assert used == used_alone

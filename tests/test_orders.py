@@ -18,7 +18,7 @@ def stacks(monkeypatch):
 
 
 class Adder:
-    capacity = 3
+    capacity, urgent = 3, False
 
     def __init__(self):
         self.batches = []

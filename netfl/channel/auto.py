@@ -89,18 +89,23 @@ def choose(x: Values, sizes: Sequence[int], length: int, expected: Mix, rng: np.
 def _damage(options: Options, x: Values, reach: Floats, dither: Floats) -> Floats:
     """`[3, fill, code, clip]`: what rounding and erasures add to the squared error and bias, and to bias times x."""
     bits = options.schemes[0].code.bits
-    top, worth = 2**bits - 1, 2 ** np.arange(bits)[::-1]
+    top, worth = 2**bits - 1, 2 ** np.arange(bits, dtype=np.int32)[::-1, None]
     clipped, step = np.clip(x, -reach, reach), 2 * reach / top
     place = np.divide(clipped + reach, step, out=np.zeros_like(step), where=step > 0)
-    levels = np.minimum(place + dither, top).astype(np.int64)
+    levels = np.minimum(place + dither, top).astype(np.int32)
     rounding = np.square((levels - place) * step).mean(1)
     odds = (1 - options.clean) / np.maximum(options.clean, 1e-30)
     drop = np.outer(odds, np.square(levels * step - reach).mean(1))
     # A lost bit becomes one half, and so errs by half its worth, upwards or downwards.
-    halves = (worth / 2 - (levels[..., None] & worth)) * step[..., None]
-    midpoint = np.einsum("sij,cij->sc", options.lost_together, halves.swapaxes(1, 2) @ halves) / len(x)
-    pull = np.einsum("sjj,cnj->scn", options.lost_together, halves)  # the mean error of each value
-    shared = 2 * (pull * (clipped - x)).mean(2)  # clipping pulls the same way
+    halves = (worth / 2 - (levels[:, None] & worth)) * step[:, None]  # [clip, bit, sample]
+    gram, lost = halves @ halves.swapaxes(1, 2) / len(x), options.lost_together.diagonal(0, 1, 2)
+    midpoint = np.einsum("sij,cij->sc", options.lost_together, gram)
+
+    def pull_times(values: np.ndarray) -> Floats:
+        """A value's mean error is `lost @ halves`. This is the mean of that times these values."""
+        return lost @ (halves @ values[..., None])[..., 0].T / len(x)
+
+    shared = 2 * pull_times(clipped - x)  # clipping pulls the same way
     none = np.zeros_like(drop)
     error = [rounding + drop, rounding + midpoint + shared]
-    return np.array([error, [none, np.square(pull).mean(2) + shared], [none, (pull * x).mean(2)]])
+    return np.array([error, [none, np.einsum("si,cij,sj->sc", lost, gram, lost) + shared], [none, pull_times(x)]])

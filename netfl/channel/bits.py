@@ -6,27 +6,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from netfl.channel.arrays import cast, library, to_flags, to_words
+
 Planes = NDArray[np.uint64]  # [bits, words], the most significant bit first
 LANES = 64
 ONES = ~np.uint64(0)
 DENSE_DIGITS = 10
 
 
+def level_type(bits: int) -> str:
+    """The least that NumPy and torch can both compute with."""
+    return "uint8" if bits <= 8 else "int16" if bits < 16 else "int32" if bits < 32 else "int64"
+
+
 def pack(levels: NDArray[Any], bits: int) -> Planes:
-    """Unsigned integers, as many as fill whole words."""
-    planes = np.empty((bits, len(levels) // 8), np.uint8)
+    """Whole numbers from 0 up, as many as fill whole words."""
+    planes = []
     for low in range(0, bits, 8):
-        byte = (levels >> low).astype(np.uint8)
-        for bit in range(low, min(low + 8, bits)):
-            planes[-1 - bit] = np.packbits(byte & (1 << (bit - low)))
-    return planes.view(np.uint64)
+        byte = cast(levels >> low, "uint8")
+        planes += [to_words(byte & (1 << bit)) for bit in range(min(8, bits - low))]
+    return library(levels).stack(planes[::-1])
 
 
 def unpack(planes: Planes) -> NDArray[Any]:
-    levels = np.zeros(planes.shape[1] * LANES, np.min_scalar_type(2 ** len(planes) - 1))
-    for plane in planes:
+    levels = cast(to_flags(planes[0]), level_type(len(planes)))
+    for plane in planes[1:]:
         levels += levels
-        levels |= np.unpackbits(np.ascontiguousarray(plane).view(np.uint8))
+        levels |= to_flags(plane)
     return levels
 
 

@@ -1,12 +1,13 @@
 """Linear codes on the binary erasure channel. A decoder reports each bit as right or unknown, never wrong."""
 
 from functools import cache, cached_property, lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import gammaln, xlog1py, xlogy
 
+from netfl.channel.arrays import OR, beside, fold, library, zeros
 from netfl.channel.bits import LANES, ONES, Planes, ones
 from netfl.scenario.distributions import Floats
 
@@ -101,17 +102,15 @@ class Repetition(Code):
     def __init__(self, copies: tuple[int, ...]) -> None:
         super().__init__(sum(copies), len(copies))
         self.name = "repetition" if max(copies) > 1 else "none"
-        self._copies, self._starts = copies, np.cumsum(copies) - copies
+        self._sources, self._spans = np.arange(self.bits).repeat(copies), list(pairwise(accumulate(copies, initial=0)))
 
     def encode(self, message: Planes) -> Planes:
-        return message.repeat(self._copies, axis=0)
+        return message[self._sources]
 
     def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
         if self.length == self.bits:
             return received, known
-        message, found = (
-            np.stack([np.bitwise_or.reduce(p) for p in np.split(x, self._starts[1:])]) for x in (received, known)
-        )
+        message, found = (library(x).stack([fold(OR, x[a:b]) for a, b in self._spans]) for x in (received, known))
         return message, found
 
 
@@ -138,15 +137,15 @@ class MaximumLikelihood(Code):
         return self._code.encode(message)
 
     def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
-        bits = self.bits
-        basis = np.zeros((bits, bits + 1, known.shape[1]), np.uint64)  # row p starts at bit p, and ends in its value
-        for column, value, arrived in zip(self._generator, received, known, strict=True):
-            row = np.concatenate([column[:, None] & arrived, value[None]])
-            for p in range(int(column.argmax()), bits):
+        bits, xp, firsts = self.bits, library(known), self._generator.argmax(1).tolist()
+        basis = zeros(known, bits, bits + 1, known.shape[1])  # row p starts at bit p, and ends in its value
+        for first, column, value, arrived in zip(firsts, beside(known, self._generator), received, known, strict=True):
+            row = xp.concatenate([column[:, None] & arrived, value[None]])
+            for p in range(first, bits):
                 pivot, rest = basis[p, p:], row[p:]
                 pivot |= rest & (rest[0] & ~pivot[0])
                 rest ^= pivot & rest[0]
         for p in reversed(range(1, bits)):
             basis[:p, p:] ^= basis[p, p:] & basis[:p, p, None]
-        solved = np.stack([basis[p, p] & ~np.bitwise_or.reduce(basis[p, p + 1 : bits]) for p in range(bits)])
+        solved = xp.stack([basis[p, p] & ~fold(OR, basis[p, p + 1 : bits]) for p in range(bits)])
         return basis[:, bits] & solved, solved

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from netfl.channel.quantizer import RANGE_BITS, Values, dequantize, peaks, quantize, scaled
+from netfl.channel.quantizer import RANGE_BITS, Values, dequantize, dither, peaks, quantize, scaled
 from netfl.errors import InputError
 from netfl.scenario.settings import Settings
 
@@ -41,7 +41,7 @@ class Compression(Settings):
         sent = x
         if self.bits:
             ranges = peaks(x, sizes)
-            levels = quantize(scaled(x, sizes, ranges, divide=True), -1, 1, self.bits, rng)
+            levels = quantize(scaled(x, sizes, ranges, divide=True), -1, 1, self.bits, dither(len(x), self.bits, rng))
             sent = scaled(dequantize(levels, -1, 1, self.bits), sizes, ranges)
         if self.top_k:
             dropped = len(x) - self._kept(len(x))

@@ -1,10 +1,12 @@
 """Short LDPC codes: repeat-accumulate codes whose graph is grown edge by edge (Hu, Eleftheriou and Arnold, 2005)."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from operator import or_
 
 import numpy as np
 from numpy.typing import NDArray
 
+from netfl.channel.arrays import OR, XOR, beside, fold, library, zeros
 from netfl.channel.bits import Planes
 from netfl.channel.codes import SHORT, Code
 
@@ -23,20 +25,23 @@ class Ldpc(Code):
         self._sources = _padded([[symbol for symbol in check if symbol < bits] for check in checks], bits)
 
     def encode(self, message: Planes) -> Planes:
-        sums = np.bitwise_xor.reduce(_with_spare(message)[self._sources])
-        return np.concatenate([message, np.bitwise_xor.accumulate(sums)])
+        sums = fold(XOR, _with_spare(message)[self._sources])
+        for before, parity in pairwise(sums):
+            parity ^= before
+        return library(message).concatenate([message, sums])
 
     def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
         values, unknown = _with_spare(received), _with_spare(~known)
+        checks, symbols = beside(known, self._checks), beside(known, self._symbols)
         while unknown[: self.bits].any():
-            missing = unknown[self._checks]
-            seen = np.stack(list(accumulate(missing, np.bitwise_or)))
-            solvable = seen[-1] & ~np.bitwise_or.reduce(missing[1:] & seen[:-1])  # exactly one symbol is missing
+            missing = unknown[checks]
+            seen = library(known).stack(list(accumulate(missing, or_)))
+            solvable = seen[-1] & ~fold(OR, missing[1:] & seen[:-1])  # exactly one symbol is missing
             if not solvable.any():
                 break
-            answers = np.bitwise_xor.reduce(values[self._checks]) & solvable
-            values[:-1] |= np.bitwise_or.reduce(_with_spare(answers)[self._symbols]) & unknown[:-1]
-            unknown[:-1] &= ~np.bitwise_or.reduce(_with_spare(solvable)[self._symbols])
+            answers = fold(XOR, values[checks]) & solvable
+            values[:-1] |= fold(OR, _with_spare(answers)[symbols]) & unknown[:-1]
+            unknown[:-1] &= ~fold(OR, _with_spare(solvable)[symbols])
         return values[: self.bits], ~unknown[: self.bits]
 
 
@@ -85,4 +90,4 @@ def _padded(rows: list[list[int]], spare: int) -> NDArray[np.int64]:
 
 
 def _with_spare(planes: Planes) -> Planes:
-    return np.concatenate([planes, np.zeros_like(planes[:1])])
+    return library(planes).concatenate([planes, zeros(planes, 1, planes.shape[1])])

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from netfl.channel.bits import ONES, Planes
+from netfl.channel.arrays import library, zeros
+from netfl.channel.bits import Planes
 from netfl.channel.codes import Code
 
 
@@ -32,7 +33,7 @@ class Polar(Code):
         self._before = [0, *np.cumsum(np.isin(np.arange(length), channels)).tolist()]  # information bits before each
 
     def encode(self, message: Planes) -> Planes:
-        block = np.zeros((self.length, message.shape[1]), np.uint64)
+        block = zeros(message, self.length, message.shape[1])
         block[self.channels] = message
         for stage in range(self.length.bit_length() - 1):
             halves = block.reshape(-1, 2, message.shape[1] << stage)
@@ -40,8 +41,9 @@ class Polar(Code):
         return block
 
     def decode(self, received: Planes, known: Planes) -> tuple[Planes, Planes]:
-        message, found = np.empty_like(received), np.empty_like(known)
-        self._cancel(received.copy(), known.copy(), 0, message, found)
+        xp = library(known)
+        message, found = xp.empty_like(received), xp.empty_like(known)
+        self._cancel(xp.asarray(received, copy=True), xp.asarray(known, copy=True), 0, message, found)
         found = found[self.channels]
         return message[self.channels] & found, found
 
@@ -50,9 +52,10 @@ class Polar(Code):
 
         Where a symbol is unknown its value may be anything.
         """
-        half = len(y) // 2
+        half, xp = len(y) // 2, library(y)
         if self._before[first + len(y)] == self._before[first]:
-            y[:], known[:] = 0, ONES
+            y[:] = 0
+            xp.bitwise_not(y, out=known)
         elif not half:
             message[first], found[first] = y[0], known[0]
         else:
@@ -62,8 +65,8 @@ class Polar(Code):
             b ^= (a ^ left ^ b) & ~knows_b
             knows_b |= knows_a & knows_left
             self._cancel(b, knows_b, first + half, message, found)
-            np.bitwise_xor(left, b, out=a)
-            np.bitwise_and(knows_left, knows_b, out=knows_a)
+            xp.bitwise_xor(left, b, out=a)
+            xp.bitwise_and(knows_left, knows_b, out=knows_a)
 
 
 class Genie(Polar):
@@ -74,6 +77,6 @@ class Genie(Polar):
     def transmit(self, message: Planes, known: Planes) -> tuple[Planes, Planes]:
         for stage in range(self.length.bit_length() - 1):
             a, b = known.reshape(1 << stage, 2, -1).swapaxes(0, 1)
-            known = np.stack([a & b, a | b], 1)
+            known = library(known).stack([a & b, a | b], 1)
         found = known.reshape(self.length, -1)[self.channels]
         return message & found, found

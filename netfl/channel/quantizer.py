@@ -1,32 +1,45 @@
 """The unbiased quantizer, and the ranges that it works in."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from netfl.channel.arrays import cast, library
+from netfl.channel.bits import level_type
+
 Values = NDArray[np.float32]
 RANGE_BITS = 32  # in the header, for each tensor whose range is measured
 
 
-def quantize(x: NDArray[Any], low: float, high: float, bits: int, rng: np.random.Generator) -> NDArray[Any]:
+def _precision(bits: int) -> str:
+    return "float32" if bits <= 10 else "float64"
+
+
+def dither(count: int, bits: int, rng: np.random.Generator) -> NDArray[Any]:
+    return rng.random(count, _precision(bits))  # type: ignore[call-overload]
+
+
+def quantize(x: NDArray[Any], low: float, high: float, bits: int, dither: NDArray[Any]) -> NDArray[Any]:
     """One of 2^bits evenly spaced levels, rounded up or down at random so that the mean is x. Outside, x is clipped."""
-    top, kind = 2**bits - 1, np.float32 if bits <= 10 else np.float64
-    place = np.subtract(x, low, dtype=kind)
+    top = 2**bits - 1
+    place = cast(x, _precision(bits)) - low
     place *= top / (high - low)
-    place += rng.random(len(x), kind)
-    return place.clip(0, top, out=place).astype(np.min_scalar_type(top))
+    place += dither
+    return cast(library(x).clip(place, 0, top, out=place), level_type(bits))
 
 
 def dequantize(levels: NDArray[Any], low: float, high: float, bits: int) -> Values:
-    x = np.multiply(levels, (high - low) / (2**bits - 1), dtype=np.float32 if bits <= 10 else np.float64)
+    x = cast(levels, _precision(bits), copy=True)
+    x *= (high - low) / (2**bits - 1)
     x += low
-    return x.astype(np.float32, copy=False)
+    return cast(x, "float32")
 
 
 def tensors(x: Values, sizes: Sequence[int]) -> list[Values]:
-    return np.split(x, np.cumsum(sizes)[:-1])
+    return [x[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
 def peaks(x: Values, sizes: Sequence[int]) -> Values:

@@ -19,6 +19,7 @@ class Worker(Protocol):
     """Runs several jobs at once."""
 
     capacity: int
+    urgent: bool  # like plain orders, its batches go before any others
 
     def run(self, jobs: Sequence[Any], inputs: Sequence[Sequence[Any]]) -> Sequence[Any]: ...
 
@@ -138,7 +139,8 @@ class _Plan:
             order = self.plain.pop()
             self._finish(order, order.work(*(source.value for source in order.inputs)))
             return
-        worker, ready = min((entry for entry in self.batched.items() if entry[1]), key=lambda entry: entry[1][0][0])
+        waiting = (entry for entry in self.batched.items() if entry[1])
+        worker, ready = min(waiting, key=lambda entry: (not entry[0].urgent, entry[1][0][0]))
         batch: list[Order[Any]] = []
         while ready and len(batch) < worker.capacity and (ready[0][0] < self.needed or len(batch) < WIDE_ENOUGH):
             batch.append(heapq.heappop(ready)[1])

@@ -71,6 +71,15 @@ class Channels:
         self._draws, self._spells = Stream(fleet.seed, "channel"), Spells(fleet.seed, "bursts")
         self._cargoes: dict[tuple[float, bool], Cargo] = {}
 
+    def examples(self) -> list[Coding]:
+        """One for each way in which the run codes values."""
+        ways = {}
+        for medium in self.media.values():
+            if not (c := medium.channel).retransmission:
+                block, mix = medium.schedule[0] if medium.schedule else c.block, medium.mean_mix()
+                ways[c.code, c.decoder, c.fill, c.protection] = Coding(c, *block, mix, mix, seed=0)
+        return list(ways.values())
+
     def message(self, sender: int, number: int, up: bool, round: int, now: int, scale: float = 1.0) -> "Message":
         """Of a device's `number`-th task; senders past the fleet are edge servers. It holds `scale` models."""
         is_device = sender < self._fleet.size

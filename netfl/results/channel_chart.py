@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from netfl.channel.bits import LANES, ones
-from netfl.channel.hop import Coding
+from netfl.channel.hop import Coding, cross
 from netfl.channel.settings import Channel
 from netfl.errors import InputError, hint
 from netfl.results.plots import COLOURS, DASHES, STYLE, save
@@ -37,10 +37,12 @@ def measure(channel: Channel) -> pd.DataFrame:
         mix, row = ((1.0, erasure),), {"erasure": erasure}
         if channel.code != "auto":
             message = rng.bit_generator.random_raw((bits, VALUES // LANES))
-            lost = ones(~channel.scheme(length, bits, mix).transmit(message, erasure, rng)[1]) / VALUES
+            scheme = channel.scheme(length, bits, mix)
+            lost = ones(~scheme.transmit(message, scheme.draw(VALUES // LANES, erasure, rng))[1]) / VALUES
             row |= {f"bit_{number}": share for number, share in enumerate(lost.tolist(), 1)}
         for name, x in samples.items():
-            received, _ = Coding(channel, length, bits, mix, mix, len(rows)).apply(x.astype(np.float32), [VALUES])
+            coding = Coding(channel, length, bits, mix, mix, len(rows))
+            ((received, _),) = cross([(coding, x.astype(np.float32), [VALUES])])
             row[f"nmse_{name}"] = np.square(received - x).sum() / np.square(x).sum()
         rows.append(row)
     return pd.DataFrame(rows)

@@ -4,27 +4,43 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from netfl.channel.compression import Compression, inner
-from netfl.channel.hop import Coding
+from netfl.channel.hop import Coding, cross
 from netfl.channel.quantizer import Values
+from netfl.channel.sending import GPU_CHUNKS
 from netfl.engine.learner import Parcel
-from netfl.engine.orders import Order
+from netfl.engine.orders import Batched, Order
 from netfl.engine.random import Stream
 from netfl.training.batches import Delta
 from netfl.training.net import State
 
 Key = tuple[Any, ...]
 Sent = State | Delta
+BATCH_VALUES = 2**17
+
+
+class Trip(NamedTuple):
+    """Its inputs are what is sent, and perhaps the model that is taken from that and the one that is added."""
+
+    key: Key
+    compression: Compression | None
+    codings: list[Coding]
 
 
 class Carrier:
-    def __init__(self, sizes: Sequence[int], seed: int) -> None:
-        self._sizes, self._draws = sizes, Stream(seed, "compression")
+    """A worker, since small messages are coded several times as fast together. `gpu` is any tensor there."""
+
+    urgent = True
+
+    def __init__(self, sizes: Sequence[int], seed: int, gpu: Tensor | None) -> None:
+        self._sizes, self._draws, self._gpu = sizes, Stream(seed, "compression"), gpu
+        self.capacity = max(BATCH_VALUES * (1 if gpu is None else GPU_CHUNKS) // sum(sizes), 1)
         self._residuals: dict[int, Order[Values]] = {}  # error feedback, by device
         # For each update on its way: the residual if it is refused, and if it is accepted.
         self._pending: dict[Key, tuple[Order[Values] | None, Order[Values]]] = {}
@@ -42,7 +58,7 @@ class Carrier:
             return Order(itemgetter(0), both)
         if not (parcel.compression or parcel.codings):
             return sent
-        return Order(partial(self._damaged, parcel.key, parcel.compression, parcel.codings), sent, *bases)
+        return Order(Batched(self, Trip(parcel.key, parcel.compression, parcel.codings)), sent, *bases)
 
     def settle(self, parcel: Parcel, accepted: bool, start: float) -> None:
         if accepted:
@@ -68,18 +84,28 @@ class Carrier:
         with np.errstate(invalid="ignore"):
             return _holding(sent, received), x - received
 
-    def _damaged(
-        self, key: Key, compression: Compression | None, codings: list[Coding], sent: Sent, *bases: State
-    ) -> Sent:
-        x, sizes = self._flat(sent._replace(parameters=sent.parameters - bases[0].parameters) if bases else sent)
-        received, hops = self._compressed(key, compression, x, sizes) if compression else x, []
+    def run(self, jobs: Sequence[Trip], inputs: Sequence[Sequence[Any]]) -> list[Sent]:
+        flat = [self._flat(_added(sent, bases[0], -1) if bases else sent) for sent, *bases in inputs]
+        received = []
+        for (key, compression, codings), (x, sizes) in zip(jobs, flat, strict=True):
+            received.append(self._compressed(key, compression, x, sizes) if compression else x)
+            self.reports[key] = [] if codings else [{"nmse": _nmse(received[-1], x)}]
         with np.errstate(over="ignore", invalid="ignore"):  # the next evaluation will say that the run has diverged
-            for coding in codings:
-                received, used = coding.apply(received, sizes)
-                hops.append(used | {"nmse": _nmse(received, x)})
-        self.reports[key] = hops or [{"nmse": _nmse(received, x)}]
-        arrived = _holding(sent, received)
-        return arrived._replace(parameters=arrived.parameters + bases[1].parameters) if bases else arrived
+            for hop in range(max(len(job.codings) for job in jobs)):
+                going = [i for i, job in enumerate(jobs) if hop < len(job.codings)]
+                arrivals = cross([(jobs[i].codings[hop], received[i], flat[i][1]) for i in going], self._gpu)
+                for i, (values, used) in zip(going, arrivals, strict=True):
+                    received[i] = values
+                    self.reports[jobs[i].key].append(used | {"nmse": _nmse(values, flat[i][0])})
+        return [
+            _added(_holding(sent, values), bases[1], 1) if bases else _holding(sent, values)
+            for (sent, *bases), values in zip(inputs, received, strict=True)
+        ]
+
+    def trial(self, codings: Sequence[Coding]) -> list[Tensor]:
+        """What each does to a message that is large enough for a GPU."""
+        x = np.linspace(-1, 1, BATCH_VALUES, dtype=np.float32)
+        return [torch.from_numpy(got - x) for got, _ in cross([(c, x, [len(x)]) for c in codings], self._gpu)]
 
     def update_nmse(self, devices: int) -> float:
         """The mean over the devices' updates, plus that over the edge servers': an update passes through both."""
@@ -95,6 +121,10 @@ class Carrier:
             for key, start, _ in self._accepted
             for number, hop in enumerate(self.reports.get(key, ()))
         ]
+
+
+def _added(sent: Sent, model: State, sign: int) -> Sent:
+    return sent._replace(parameters=sent.parameters.add(model.parameters, alpha=sign))
 
 
 def _holding(sent: Sent, values: Values) -> Sent:

@@ -31,7 +31,7 @@ def why_not_gpu(trial: Callable[[str], Sequence[Tensor]]) -> str:
     wanted = trial("cpu")
     try:
         got = trial("cuda")
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         return f"a trial failed with: {first_line(error)}"
     agrees = all(torch.dist(a, b) <= TOLERANCE * a.norm() for a, b in zip(wanted, got, strict=True))
     return "" if agrees else "a trial did not give the processor's numbers"
@@ -98,7 +98,8 @@ class Replayed:
                 torch.cuda.CUDAGraph(),
                 [Batch(b.x.clone(), b.y.clone(), b.shares.clone(), None) for b in batches],
             )
-            graph.capture_begin(pool=self._latest.pool() if self._latest else None)
+            # Relaxed, since the collector may free an earlier run's graph meanwhile.
+            graph.capture_begin(pool=self._latest.pool() if self._latest else None, capture_error_mode="relaxed")
             try:
                 self._step(*inputs)
             finally:

@@ -46,7 +46,7 @@ class TorchLearner(Learner):
         tape: Tape,
     ) -> None:
         self.setup, self._workloads, self._algorithm, self.tape = setup, workloads, algorithm, tape
-        self.carrier = Carrier(setup.net.sizes, setup.seed)
+        self.carrier = Carrier(setup.net.sizes, setup.seed, setup.on_gpu.initial.parameters if setup.on_gpu else None)
         self.told: dict[str, float] = {}  # numbers that the server sends along with its model
         self._evaluator = Evaluator(setup, evaluation, metric, algorithm.module)
         self._initial: Order[State] = Order(lambda: setup.net.initial, ledger=tape.ledger)

@@ -56,7 +56,7 @@ class Forward:
 class Scorer:
     """A worker that gives, for each of a job's models in turn, the weighted mean of each measure."""
 
-    capacity = 1024
+    capacity, urgent = 1024, False
 
     def __init__(self, forward: Forward, samples: Samples, measures: Sequence[Measure]) -> None:
         self._forward, self._measures = forward, measures

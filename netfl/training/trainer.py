@@ -29,6 +29,8 @@ MOST_CLIENTS = 256
 class Trainer:
     """Turns jobs and their start models into updates. With `reports`, these say what the loss was."""
 
+    urgent = False
+
     def __init__(
         self, net: Net, samples: Samples, training: Training, loss: Measure, setup: Any = None, reports: bool = False
     ) -> None:
