@@ -90,9 +90,11 @@ TRAINING = {
     "2nn with batch norm": Case(built_in(Mlp(norm="batch")), 10, 10, 30),
     "1024-1024": Case(built_in(Mlp(hidden=[1024, 1024])), 4, 32, 15),
     "cnn": Case(built_in(Cnn()), 4, 10, 10, rounds=5),
-    "resnet-8": Case(built_in(ResNet(depth=8)), 4, 10, 8, least=None, rounds=5),  # one client fills a stack
+    "resnet-8": Case(built_in(ResNet(depth=8)), 4, 10, 8, rounds=5),
+    "resnet-8, one client": Case(built_in(ResNet(depth=8)), 1, 10, 20, rounds=5),
+    "resnet-8, batch 64": Case(built_in(ResNet(depth=8)), 4, 64, 2, rounds=5),  # one client fills a stack
 }
-SCORING = {"scoring 2nn": (Mlp(), 15), "scoring lenet": (LeNet(), 5), "scoring cnn": (Cnn(), 1)}
+SCORING = {"scoring 2nn": (Mlp(), 15), "scoring lenet": (LeNet(), 5), "scoring cnn": (Cnn(), 1), "scoring resnet-8": (ResNet(depth=8), 1)}
 
 
 def samples(count):
@@ -172,7 +174,7 @@ def training(name, case, targets, peak):
 def scoring(name, settings, repeats, targets):
     (x, y), module = samples(10_000), settings.build(SHAPE, 10).eval()
     net = Net(settings.build(SHAPE, 10), from_arrays((x[:100], y[:100])))
-    (stack := make_stack(net, frozen=True)).load([net.initial])
+    (stack := make_stack(net, frozen=True, bulk=True)).load([net.initial])
     ours = median_time(lambda: stack.forward(x[None]), repeats)
     plain = at_its_best(lambda: torch.cat([module(part) for part in x.split(250)]), repeats)
     print(f"{name}: {ours * 1e3:.0f} ms, plain module {plain * 1e3:.0f} ms")

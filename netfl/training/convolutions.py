@@ -62,7 +62,9 @@ def conv2d(
     if groups == 1 and dilation == (1, 1) and _unfolding_pays(input.shape[2:], kernel, stride, padding, pooled):
         x, spares = _padded(input, columns, columns, rows, rows), [] if spares is None else spares
         if _fuses(channels, stride, pooled):
-            return Convolution.apply(x, weight, bias, Form(stride, pooled, rectified), spares)
+            y = Convolution.apply(x, weight, bias, Form(stride, pooled, rectified), spares)
+            # What follows so many channels is grouped. A residual sum of two layouts would be slow, and so its gradient.
+            return y if pooled or y.shape[2] < NARROW else apart(channels_last(y), clients)
         y = Convolution.apply(x, weight, bias, Form(stride, False, False), spares)
     else:
         x = channels_last(input)

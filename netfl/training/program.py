@@ -49,6 +49,8 @@ class Program:
         # For one client, only dense layers and pooling beat the module itself.
         names = {call.name for call in trace.calls}
         self.pays_alone = "max_pool2d" in names or not any("conv" in name or "_norm" in name for name in names)
+        # Without pooling, convolutions pay for a few clients, even if those outgrow the cache, or for a large batch.
+        self.pays_in_bulk = "conv2d" in names and not self.pays_alone
         last_uses = {value: step for step, call in enumerate(calls) for value in call.inputs}
         self.read = {value.index for value in last_uses}
         self._spent = [

@@ -12,10 +12,10 @@ from netfl.scenario.distributions import Floats
 from netfl.training.gpu import exactly, moved_to
 from netfl.training.losses import Measure
 from netfl.training.net import Net, State, seeded
+from netfl.training.stacked import piece_size
 from netfl.training.stacks import make_stack
 from netfl.training.trainer import STACK_VALUES, add_noise, stack_width
 
-CHUNK_VALUES = 2_000_000
 WORTH_SHARING = 4  # models that are scored on the same samples get a stack of their own, and one copy of the samples
 
 
@@ -31,7 +31,7 @@ class Sitting(NamedTuple):
 
 class Forward:
     def __init__(self, net: Net) -> None:
-        self._net, self._stack = net, make_stack(net, frozen=True)
+        self._net, self._stack = net, make_stack(net, frozen=True, bulk=True)
 
     def width(self, samples: int) -> int:
         values = len(self._net.initial.parameters) + min(samples, 256) * self._net.activations
@@ -46,7 +46,7 @@ class Forward:
             for first in range(0, len(models), width):
                 stack.load(moved_to(device, models[first : first + width]))
                 parts = []
-                for chunk in x[first : first + width].split(max(CHUNK_VALUES // self._net.activations, 16), 1):
+                for chunk in x[first : first + width].split(piece_size(self._net.activations), 1):
                     outputs = stack.forward(chunk)
                     parts.append(stack.features if features else outputs)
                 rows.append(torch.cat(parts, 1).cpu())

@@ -13,6 +13,12 @@ from netfl.training.program import Program
 PIECE_VALUES = 2_000_000  # activations that a frozen stack works on at once, so that they stay in the cache
 
 
+def piece_size(values: int) -> int:
+    """Samples to score at once, if each takes so many activations. Wide convolutions gain more from a full batch than
+    from the cache."""
+    return max(PIECE_VALUES // values, min(128, 16 * PIECE_VALUES // values), 16)
+
+
 class _Loaded:
     """What training and frozen stacks share. Slots start as views of the models."""
 
@@ -114,7 +120,7 @@ class Frozen(_Loaded):
     @torch.no_grad()
     def forward(self, x: Tensor, real: Tensor | None = None) -> Tensor:
         weights = [slot.value[: len(x)] for slot in self.slots]
-        piece = max(PIECE_VALUES // (len(x) * self._net.activations), 16)
+        piece = piece_size(len(x) * self._net.activations)
         if x.shape[1] <= piece:
             return self._run(x, None, weights)
         scores, features = [], []

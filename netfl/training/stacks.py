@@ -59,13 +59,14 @@ class _Either:
         return getattr(self._loaded, name)
 
 
-def make_stack(net: Net, frozen: bool = False) -> Stack:
-    """A frozen stack only runs forward, in eval mode and without autograd."""
+def make_stack(net: Net, frozen: bool = False, bulk: bool = False) -> Stack:
+    """A frozen stack only runs forward, in eval mode and without autograd. With `bulk`, batches are large."""
     if why_unstackable(net):
         return Single(net, frozen)
     program = net.plan.evaluation if frozen else net.plan.training
     many = (Frozen if frozen else Stacked)(net, program)
-    return many if program.pays_alone or net.device.type != "cpu" else _Either(Single(net, frozen), many)
+    pays = program.pays_alone or (bulk and program.pays_in_bulk) or net.device.type != "cpu"
+    return many if pays else _Either(Single(net, frozen), many)
 
 
 def why_unstackable(net: Net) -> str | None:

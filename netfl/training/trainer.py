@@ -24,6 +24,7 @@ from netfl.training.stacks import Stack, make_stack, why_unstackable
 STACK_VALUES = 4_000_000  # weights and activations in one stack; beyond the processor's cache, wider is slower
 GPU_ROOM = 32  # times that
 MOST_CLIENTS = 256
+FEW_CLIENTS, LARGE_BATCH = 4, 24
 
 
 class Trainer:
@@ -40,7 +41,7 @@ class Trainer:
         self._net, self._training, self._loss, self._setup, self._reports = net, training, loss, setup, reports
         self._x, self._y = torch.from_numpy(samples.x).to(net.device), torch.from_numpy(samples.y).to(net.device)
         self._divisor = int(training.batch_size) if training.scale_short_batches else None
-        self._stack = make_stack(net)
+        self._stack = make_stack(net, bulk=training.batch_size == "full" or training.batch_size >= LARGE_BATCH)
         self._references: list[Stack] = []
         self._replayed = Replayed()
         self._draws = Stream(0, "local training")
@@ -48,7 +49,8 @@ class Trainer:
 
     def _width(self, batch: int) -> int:
         values = len(self._net.initial.parameters) + batch * self._net.activations
-        return min(stack_width(self._net, values), self._stack.most)
+        few = self._stack.most > 1 and self._net.plan.training.pays_in_bulk and values <= STACK_VALUES
+        return min(max(stack_width(self._net, values), FEW_CLIENTS * few), self._stack.most)
 
     def run(self, jobs: Sequence[Job], inputs: Sequence[Sequence[Any]]) -> list[Delta]:
         updates: dict[int, Delta] = {}
