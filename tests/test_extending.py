@@ -2,8 +2,9 @@
 
 import math
 import re
+import sys
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch.nn import functional
 import netfl
 from netfl.inputs import Inputs
 from netfl.run import Run
+from netfl.scenario.code import users_errors
 from netfl.scenario.fingerprint import describe
 from netfl.scenario.reading import read_study
 
@@ -357,3 +359,18 @@ def test_regression_metrics_are_in_the_targets_own_units(simulate):
     predicted = target.mean + target.scale * (weight * (x[200:, 0] - feature.mean) / feature.scale + bias)
     assert results.summary.rmse[0] == pytest.approx(np.std(predicted - y[200:], mean=0), rel=1e-3)
     assert 700 < results.summary.rmse[0] < 1300
+
+
+@pytest.mark.parametrize(("folder", "counts"), [("site-packages", False), ("dist-packages", False), ("netfl", True)])
+def test_only_the_users_own_modules_are_hashed_and_blamed(tmp_path, monkeypatch, folder, counts):
+    (file := tmp_path / folder / "helper.py").parent.mkdir()
+    file.write_text("def fail():\n    raise KeyError\n")
+    helper = ModuleType("helper")
+    helper.__file__ = str(file)
+    exec(compile(file.read_text(), file, "exec"), vars(helper))
+    monkeypatch.setitem(sys.modules, "helper", helper)
+    before = describe(lambda: helper.fail())
+    file.write_text("edited")
+    assert (describe(lambda: helper.fail()) != before) == counts
+    with pytest.raises(netfl.InputError, match="helper.py" if counts else "test_extending.py"), users_errors():
+        helper.fail()

@@ -16,6 +16,7 @@ from pydantic import GetCoreSchemaHandler, PlainSerializer, PlainValidator, Vali
 from netfl.errors import InputError, hint
 from netfl.scenario.files import Files, read_text
 from netfl.scenario.fingerprint import describe
+from netfl.scenario.origin import is_users_file
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,6 @@ def users_errors() -> Iterator[None]:
         raise InputError(f"line {error.lineno}: {error.msg}") from error
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not {"netfl", "site-packages"} & set(Path(frame.filename).parts[:-1])]
+        theirs = [frame for frame in frames if is_users_file(frame.filename)]
         place = f" in {Path(theirs[-1].filename).name}, line {theirs[-1].lineno}" if theirs else ""
         raise InputError(f"raised {type(error).__name__}{place}: {' '.join(str(error).split())[:400]}") from error

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import marshal
-import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Set
 from functools import partial
@@ -13,6 +12,8 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+
+from netfl.scenario.origin import is_users_module
 
 
 def describe(thing: Any) -> str:
@@ -29,7 +30,7 @@ def _digests(thing: Any, seen: dict[int, Any]) -> Iterator[bytes]:
         seen[id(thing)] = thing  # kept, so that its id is not used again
         if isinstance(thing, CodeType):
             yield marshal.dumps((thing.co_code, thing.co_names), 2)
-        elif isinstance(thing, ModuleType) and _is_users(thing.__name__):
+        elif isinstance(thing, ModuleType) and is_users_module(thing.__name__):
             yield Path(thing.__file__).read_bytes() if thing.__name__ != "__main__" and thing.__file__ else b""
         elif hasattr(thing, "__array__") and not inspect.isclass(thing):
             values = np.asarray(thing.detach().cpu().double() if hasattr(thing, "detach") else thing)
@@ -48,21 +49,21 @@ def _parts(thing: Any) -> list[Any]:
     if isinstance(thing, list | tuple | Set):
         return sorted(map(repr, thing)) if isinstance(thing, Set) else list(thing)
     if inspect.isfunction(thing):
-        if not _is_users(thing.__module__):
+        if not is_users_module(thing.__module__):
             return []
         named = [thing.__globals__[name] for name in sorted(names_in(thing.__code__) & thing.__globals__.keys())]
         cells = [cell.cell_contents for cell in thing.__closure__ or ()]
         return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, *cells, *named]
     if inspect.isclass(thing):
         members = [value for name, value in sorted(vars(thing).items()) if not _is_machinery(name, value)]
-        return [*thing.__bases__, *members] if _is_users(thing.__module__) else []
+        return [*thing.__bases__, *members] if is_users_module(thing.__module__) else []
     if isinstance(thing, partial):
         return [thing.func, thing.args, thing.keywords]
     for holder in ("__func__", "fget"):
         if inspect.isfunction(inner := getattr(thing, holder, None)):
             return [inner, getattr(thing, "__self__", None)]
     holds_values = dataclasses.is_dataclass(thing) or isinstance(thing, Namespace | SimpleNamespace)
-    if holds_values or callable(thing) or _is_users(type(thing).__module__):
+    if holds_values or callable(thing) or is_users_module(type(thing).__module__):
         return [type(thing), getattr(thing, "__dict__", None)]
     return []
 
@@ -74,9 +75,3 @@ def _is_machinery(name: str, value: Any) -> bool:
 def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that it mentions, in inner functions too."""
     return set(code.co_names).union(*(names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def _is_users(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package not in {"netfl", *sys.stdlib_module_names} and "site-packages" not in Path(file).parts

@@ -4,10 +4,8 @@ A parcel is a pickle. It goes only to the user's own workers, and is never store
 """
 
 import copy
-import os
 import pickle
 import shutil
-import site
 import sys
 import tempfile
 import weakref
@@ -20,6 +18,7 @@ import cloudpickle
 
 from netfl.errors import InputError
 from netfl.scenario.files import Files
+from netfl.scenario.origin import is_users_file
 from netfl.scenario.reading import make_study
 from netfl.study.identity import contents
 from netfl.study.work import Work
@@ -68,16 +67,13 @@ def _absolute(path: Path) -> Path:
 @contextmanager
 def _own_modules_by_value() -> Iterator[None]:
     """Workers have the installed packages, but not the modules beside the user's script."""
-    libraries = Path(os.__file__).parent, *map(Path, [*site.getsitepackages(), site.getusersitepackages()])
-    installed = tuple(f"{folder}{os.sep}" for folder in libraries)
     own = [
         module
         for name, module in list(sys.modules.items())
         if (file := str(getattr(module, "__dict__", {}).get("__file__"))).endswith(".py")
         and Path(file).is_absolute()
-        and not file.startswith(installed)
+        and is_users_file(file)
         and name == module.__name__
-        and name.partition(".")[0] != "netfl"
         and name not in cloudpickle.list_registry_pickle_by_value()
     ]
     for module in own:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from netfl.scenario.fingerprint import names_in
 
+# Any other package is searched like the user's own code: its layers may count their calls too.
 LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names} - {"__main__"}
 FOLLOWED = (int, float, list, dict, set, type, FunctionType, random.Random, np.random.Generator, np.random.RandomState)
 
