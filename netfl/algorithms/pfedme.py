@@ -1,5 +1,6 @@
 """Dinh, Tran and Nguyen, "Personalized Federated Learning with Moreau Envelopes", NeurIPS 2020."""
 
+from functools import lru_cache, partial
 from typing import Literal
 
 from netfl.algorithms.averaging import Averaging, ServerStep
@@ -69,6 +70,9 @@ class PFedMe(Averaging):
     def uploads(self, update: Update, server: Server) -> bool:
         if not self.uploaders:
             return True
-        devices = server.setup.once("eligible", lambda: server.setup.split.samples.nonzero()[0])
-        rng = server.setup.stream("uploaders").generator(server.round)
-        return update.device in rng.choice(devices, min(self.uploaders, len(devices)), replace=False)
+        setup = server.setup
+        return update.device in setup.once("uploaders", lambda: lru_cache(1)(partial(self._drawn, setup)))(server.round)
+
+    def _drawn(self, setup: Setup, round: int) -> set[int]:
+        devices, rng = setup.split.samples.nonzero()[0], setup.stream("uploaders").generator(round)
+        return set(rng.choice(devices, min(self.uploaders or 0, len(devices)), replace=False).tolist())

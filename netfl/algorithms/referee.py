@@ -133,12 +133,8 @@ class Referee:
     def wait(self, tasks: Sequence[TaskView], server: Holder) -> float:
         if "wait" not in self._own:
             return math.inf if len(tasks) < self.updates_per_step else 0
-        if (
-            not (
-                seconds := self._ask("wait", float, [Update(self, task) for task in tasks], self._view(server, "wait"))
-            )
-            >= 0
-        ):
+        seconds = self._ask("wait", float, [Update(self, task) for task in tasks], self._view(server, "wait"))
+        if not seconds >= 0:
             raise InputError(f"wait must return seconds, from 0 to infinity, not {seconds}", "algorithm")
         return seconds
 

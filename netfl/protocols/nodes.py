@@ -61,6 +61,7 @@ class Swarm:
         self._tally: Counter[int] = Counter()
         self._behind = 0  # the counted nodes that hold `world.rounds` back
         self.nodes = {device: protocol.node(self, device) for device in world.eligible.tolist()}
+        self.group_sizes = Counter(node.group for node in self.nodes.values())
         for node in self.nodes.values():
             self._enter(node.device, 0)
             world.clock.process(node.live())
@@ -106,6 +107,7 @@ class Node(Desk):
         super().__init__(world := swarm.world, detection_delay=0)
         self.swarm, self.device, self.missed_after = swarm, device, ticks(swarm.protocol.detection_delay)
         self.neighbours = swarm.overlay.neighbours(device)
+        self.group = None if world.groups is None else world.groups.item(device)  # its true distribution
         self.age = 0  # the samples behind its model
         self.present = False
         self._task: Task | None = None

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import model_validator
 
 from netfl.engine.learner import FORWARD, Handle
@@ -33,18 +32,20 @@ class Chooser(Node):
         self._tentative: tuple[list[int], Handle] | None = None
 
     def alike(self, peer: int) -> bool:
-        groups = self.world.groups
-        return groups is not None and groups.item(peer) == groups.item(self.device)
+        return self.swarm.nodes[peer].group == self.group
 
-    def how_many(self, marked: NDArray[np.bool], peers: Sequence[int]) -> int:
-        """A complete graph is never listed."""
-        everyone = len(peers) == len(marked) - 1
-        return int(np.count_nonzero(marked) - marked[self.device] if everyone else marked[list(peers)].sum())
+    def census(self, peers: Sequence[int]) -> tuple[int, int]:
+        """Of those that hold samples, how many are of its true group, and how many are not."""
+        if len(peers) == self.world.fleet.size - 1:  # a complete graph is never listed
+            alike = self.swarm.group_sizes[self.group] - 1
+            return alike, len(self.swarm.nodes) - 1 - alike
+        groups = [self.swarm.nodes[peer].group for peer in peers if peer in self.swarm.nodes]
+        return (alike := groups.count(self.group)), len(groups) - alike
 
     def choose(self) -> None:
         if self.chosen is None and self.round >= self._rules.selection_rounds:
             self.read_picks()
-            chance = self.picks.total() / max(self.how_many(self.world.workload.samples > 0, self.neighbours), 1)
+            chance = self.picks.total() / max(sum(self.census(self.neighbours)), 1)
             self.chosen = sorted(peer for peer, picks in self.picks.items() if picks > chance) or self.neighbours
 
     def sources(self) -> Iterable[Node]:
@@ -137,7 +138,6 @@ class Pens(Serverless):
     def _findings(self, swarm: Swarm) -> tuple[dict[str, float], dict[str, Any]]:
         """Precision and recall are means over the nodes that have chosen, and have a true neighbour to find."""
         rows, precision, recall, groups = [], [], [], swarm.world.groups
-        holders = swarm.world.workload.samples > 0
         for node in swarm.nodes.values():
             assert isinstance(node, Chooser)
             node.read_picks()
@@ -145,9 +145,8 @@ class Pens(Serverless):
             listed = set(node.chosen or ()) if node.picks else set()
             rows += [(node.device, p, node.picks[p], p in listed) for p in sorted(node.picks.keys() | listed)]
             if groups is not None and node.chosen:
-                alike = holders & (groups == groups[node.device])
-                true, right = node.how_many(alike, node.neighbours), node.how_many(alike, node.chosen)
-                wrong = node.how_many(holders & ~alike, node.chosen) * (self.neighbours != "oracle")
+                (true, _), (right, wrong) = node.census(node.neighbours), node.census(node.chosen)
+                wrong *= self.neighbours != "oracle"
                 precision += [right / (right + wrong)] if right + wrong else []
                 recall += [right / true] if true else []
         means = {"neighbour_precision": precision, "neighbour_recall": recall}
