@@ -61,9 +61,12 @@ def simulate(
     scenario: ScenarioFile,
     assignments: Assignments = None,
     out: OutFolder = None,
-    jobs: Annotated[int | None, typer.Option(metavar="N", help="Runs at a time. Default: one for each core.")] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Runs at a time. Default: one for each core on Linux without a GPU, else 1."),
+    ] = None,
     cluster: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler.")] = None,
-    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to train.")] = "auto",
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to train and code.")] = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the study in --out, or the latest.")] = False,
     timing_only: Annotated[bool, typer.Option("--timing-only", help="Run the clock without training.")] = False,
 ) -> None:

@@ -1,10 +1,10 @@
 """The files of a study's results: encoding them, and reading them back. None is a pickle."""
 
-import io
 import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 GENIE = "the genie decoder is a bound that no receiver can reach"  # the note by which stored runs are known as such
+CSV_ROWS = 2**16  # for one thread
 FAILED = "failed"  # as a stop_reason
 OPTIONAL_TABLES = ("messages", "labels", "neighbours")
 _FORMULA = re.compile(r"(?![-+][\d.]+$)'*[-+=@\t\r]")  # an escaped one matches too, so that escaping can be undone
@@ -107,10 +108,7 @@ def read_about(run: Path) -> dict[str, Any]:
 
 def encode_run(record: "Record") -> dict[str, bytes]:
     """A run's files by name, but for `run.json`. They are bytes, since a worker may have no access to the folder."""
-    clients = io.BytesIO()
-    # pandas needs ten seconds for a million rows.
-    pyarrow.csv.write_csv(pyarrow.Table.from_pandas(_as_text(record.clients), preserve_index=False), clients)
-    files = {"metrics.csv": encode_csv(record.metrics), "clients.csv": clients.getvalue()}
+    files = {"metrics.csv": encode_csv(record.metrics), "clients.csv": _encode_clients(record.clients)}
     tables = {name: table for name, table in record.tables.items() if not table.empty} | {"tasks": record.tasks}
     files |= {f"{name}.parquet": table.to_parquet(index=False) for name, table in tables.items()}
     if record.weights is not None:
@@ -118,6 +116,19 @@ def encode_run(record: "Record") -> dict[str, bytes]:
 
         files["model.safetensors"] = save(record.weights)
     return files
+
+
+def _encode_clients(clients: pd.DataFrame) -> bytes:
+    """Through Arrow, on several threads: pandas needs ten seconds for a million rows."""
+    table = pyarrow.Table.from_pandas(_as_text(clients), preserve_index=False)
+
+    def rows(first: int) -> Any:
+        text, options = pyarrow.BufferOutputStream(), pyarrow.csv.WriteOptions(include_header=not first)
+        pyarrow.csv.write_csv(table.slice(first, CSV_ROWS), text, options)
+        return text.getvalue()
+
+    with ThreadPoolExecutor() as threads:
+        return b"".join(threads.map(rows, range(0, len(table), CSV_ROWS)))
 
 
 def encode_csv(table: pd.DataFrame) -> bytes:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from netfl.training.layers import DenseLayer, GradientTape, back, through
+from netfl.training.dense import DenseLayer, GradientTape, back, through
 from netfl.training.patches import Form, Unfolded, take
 
 

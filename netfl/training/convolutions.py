@@ -63,7 +63,7 @@ def conv2d(
         x, spares = _padded(input, columns, columns, rows, rows), [] if spares is None else spares
         if _fuses(channels, stride, pooled):
             y = Convolution.apply(x, weight, bias, Form(stride, pooled, rectified), spares)
-            # What follows so many channels is grouped. A residual sum of two layouts would be slow, and so its gradient.
+            # What follows so many channels is grouped, and a residual sum of two layouts would be slow.
             return y if pooled or y.shape[2] < NARROW else apart(channels_last(y), clients)
         y = Convolution.apply(x, weight, bias, Form(stride, False, False), spares)
     else:

@@ -5,95 +5,10 @@ Activations are always `[clients, batch, ...]`, but lie in memory however the la
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 from torch.nn import functional
-
-
-@dataclass(slots=True)
-class Slot:
-    """One parameter of every client, and where its gradient goes: `target = decay * target + gradient`.
-
-    The target is the weights themselves, or an optimiser's buffer.
-    """
-
-    value: Tensor
-    target: Tensor
-    decay: float = 1.0
-
-    def accumulate(self, gradient: Tensor | None, again: bool = False) -> None:
-        """With `again`, this is a further part of a gradient, so the target has decayed already."""
-        if gradient is None:
-            gradient = self.target.new_zeros(())
-        if again or self.decay == 1:
-            self.target.add_(gradient)
-        elif self.decay == 0:  # whatever the target held, NaN included
-            self.target.copy_(gradient)
-        else:
-            torch.add(gradient, self.target, alpha=self.decay, out=self.target)
-
-
-class DenseLayer(NamedTuple):
-    weight: int  # the number of its slot
-    bias: int | None
-    rectified: bool
-
-
-class GradientTape(NamedTuple):
-    """Where dense layers leave their gradients, as factors: the product is never stored, but added to the target."""
-
-    slots: list[Slot]
-    token: Tensor  # requires a gradient, so that autograd visits every dense layer
-    factors: list[tuple[DenseLayer, Tensor, Tensor]]  # the layer, its input and the gradient of its output
-
-
-def backward(losses: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    """`torch.autograd.grad` without its checks, which import SymPy and cost a small model a tenth of each step."""
-    return _engine_run_backward((losses,), (weights,), False, False, tuple(inputs), True, accumulate_grad=False)
-
-
-def through(x: Tensor, slots: list[Slot], run: Sequence[DenseLayer]) -> list[Tensor]:
-    """The input of each layer, and then the output of the last."""
-    values = [x]
-    for weight, bias, rectified in run:
-        x = torch.bmm(x, slots[weight].value.mT)
-        if bias is not None:
-            x.add_(slots[bias].value.unsqueeze(1))
-        values.append(x.relu_() if rectified else x)
-    return values
-
-
-def back(dx: Any, values: list[Tensor], tape: GradientTape, run: Sequence[DenseLayer], to_input: bool) -> Tensor | None:
-    """The adjoint of `through`. It leaves the factors of the weights' gradients on the tape."""
-    for layer in reversed(run):
-        y = values.pop()
-        dy = torch.ops.aten.threshold_backward.default(dx, y, 0) if layer.rectified else dx.contiguous()
-        tape.factors.append((layer, values[-1].detach(), dy))
-        dx = torch.bmm(dy, tape.slots[layer.weight].value) if len(values) > 1 or to_input else None
-    return dx
-
-
-class _Dense(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, token: Tensor, tape: GradientTape, run: Sequence[DenseLayer]) -> Tensor:
-        ctx.save_for_backward(*(values := through(x, tape.slots, run)))
-        ctx.tape, ctx.run = tape, run
-        return values[-1]
-
-    @staticmethod
-    def backward(ctx: Any, dx: Any) -> tuple[Tensor | None, ...]:
-        return back(dx, list(ctx.saved_tensors), ctx.tape, ctx.run, ctx.needs_input_grad[0]), None, None, None
-
-
-def dense(x: Tensor, tape: GradientTape, run: Sequence[DenseLayer]) -> Tensor:
-    """Trainable dense layers that follow one another."""
-    if x.ndim == 3:
-        return _Dense.apply(x.contiguous(), tape.token, tape, run)
-    return dense(x.flatten(1, -2), tape, run).unflatten(1, x.shape[1:-1])
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, rectified: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from netfl.training.layers import Slot
+from netfl.training.dense import Slot
 from netfl.training.settings import Training
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from netfl.training import convolutions, layers
 from netfl.training.chains import Chain, ConvolutionLayer
+from netfl.training.dense import DenseLayer, dense
 from netfl.training.tracing import DROPOUTS, Call, PerSample, Trace, Unstackable, Value, leaves, mapped
 
 REAL, DRAWS, TAPE = Value(-3), Value(-2), Value(-1)  # what a stack supplies besides tensors
@@ -107,8 +108,8 @@ def _taped(call: Call, trainable: int) -> Call:
     weight, bias = call.kwargs["weight"], call.kwargs.get("bias")
     if not all(0 < value.index <= trainable for value in (weight, bias or weight)):
         return call
-    layer = layers.DenseLayer(weight.index - 1, bias and bias.index - 1, rectified=False)
-    return Call(partial(layers.dense, run=[layer]), (call.kwargs["input"], TAPE), {}, call.outputs)
+    layer = DenseLayer(weight.index - 1, bias and bias.index - 1, rectified=False)
+    return Call(partial(dense, run=[layer]), (call.kwargs["input"], TAPE), {}, call.outputs)
 
 
 def _with_spares(call: Call) -> Call:
@@ -155,7 +156,7 @@ def _fused(first: Call, second: Call) -> Call | None:
         return first._replace(kwargs=first.kwargs | {follows: True}, outputs=second.outputs)
     if (run := _dense_run(first)) and (follows == "rectified" or _dense_run(second)):
         run = [*run[:-1], run[-1]._replace(rectified=True)] if follows else run + _dense_run(second)
-        return first._replace(function=partial(layers.dense, run=run), outputs=second.outputs)
+        return first._replace(function=partial(dense, run=run), outputs=second.outputs)
     return None
 
 
@@ -174,7 +175,7 @@ def _filled(items: Iterable[Any], values: list[Any], batch: int) -> list[Any]:
     return filled
 
 
-def _dense_run(call: Call) -> list[layers.DenseLayer]:
+def _dense_run(call: Call) -> list[DenseLayer]:
     return call.function.keywords["run"] if TAPE in call.inputs else []
 
 

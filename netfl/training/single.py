@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
-from netfl.training.layers import Slot, backward
+from netfl.training.dense import Slot, backward
 from netfl.training.net import Net, State
 
 

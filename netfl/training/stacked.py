@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netfl.training.layers import GradientTape, Slot, backward
+from netfl.training.dense import GradientTape, Slot, backward
 from netfl.training.net import Net, State, side_by_side
 from netfl.training.program import Program
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from netfl.training.layers import Slot
+from netfl.training.dense import Slot
 from netfl.training.net import Net, State
 from netfl.training.planning import plan
 from netfl.training.single import Single
