@@ -94,7 +94,12 @@ TRAINING = {
     "resnet-8, one client": Case(built_in(ResNet(depth=8)), 1, 10, 20, rounds=5),
     "resnet-8, batch 64": Case(built_in(ResNet(depth=8)), 4, 64, 2, rounds=5),  # one client fills a stack
 }
-SCORING = {"scoring 2nn": (Mlp(), 15), "scoring lenet": (LeNet(), 5), "scoring cnn": (Cnn(), 1), "scoring resnet-8": (ResNet(depth=8), 1)}
+SCORING = {
+    "scoring 2nn": (Mlp(), 15),
+    "scoring lenet": (LeNet(), 5),
+    "scoring cnn": (Cnn(), 1),
+    "scoring resnet-8": (ResNet(depth=8), 1),
+}
 
 
 def samples(count):
@@ -119,12 +124,13 @@ def at_its_best(work, repeats):
     return min(times)
 
 
-def plain_round(module, shards, batch):
+def plain_round(module, shards, batch, epochs=1):
     start = {name: value.clone() for name, value in module.state_dict().items()}
-    mean = {name: torch.zeros(value.shape) for name, value in start.items()}
+    mean = {name: torch.zeros_like(value, dtype=torch.float32) for name, value in start.items()}
     for x, y in shards:
         module.load_state_dict(start)
-        optimizer, order = torch.optim.SGD(module.parameters(), LR), torch.randperm(len(y))
+        optimizer = torch.optim.SGD(module.parameters(), LR)
+        order = torch.cat([torch.randperm(len(y), device=y.device) for _ in range(epochs)])
         for inputs, labels in zip(x[order].split(batch), y[order].split(batch), strict=True):
             optimizer.zero_grad()
             F.cross_entropy(module(inputs), labels).backward()
@@ -134,7 +140,7 @@ def plain_round(module, shards, batch):
     module.load_state_dict(mean)
 
 
-def netfl_round(case, x, y):
+def netfl_round(case, x, y, epochs=1, device="cpu"):
     """From one round's last training to the next one's, so that start-up and the files are left out."""
     ends, train = [], Trainer.run
 
@@ -144,13 +150,13 @@ def netfl_round(case, x, y):
         return updates
 
     scenario = {
-        "training": {"epochs": 1, "batch_size": case.batch, "lr": LR},
+        "training": {"epochs": epochs, "batch_size": case.batch, "lr": LR},
         "devices": {"all": {"count": case.clients, "step_time": "10 ms"}},
         "stop": {"rounds": case.rounds + 1},
         "evaluation": {"every": case.rounds + 1},
     }
     with tempfile.TemporaryDirectory() as out, patch.object(Trainer, "run", timed):
-        netfl.simulate(scenario, model=case.build, data=((x, y), samples(100)), out=out)
+        netfl.simulate(scenario, model=case.build, data=((x, y), samples(100)), out=out, device=device)
     return statistics.median(b - a for a, b in pairwise(ends[case.clients - 1 :: case.clients]))
 
 

@@ -1,0 +1,49 @@
+"""The three workloads of training.py on a GPU, beside a plain PyTorch loop on the same GPU, in one run.
+
+    python benchmarks/gpu.py
+
+The loop's samples are on the GPU from the start. The exit status is 1 if a target is missed.
+"""
+
+import sys
+
+import torch
+from command import Targets
+from models import Case, built_in, median_time, netfl_round, plain_round, samples
+
+from netfl.training.models import LeNet, Linear, Mlp
+
+AT_LEAST_PLAIN = 50.0
+# name: the case, and its epochs
+WORKLOADS = {
+    "2nn": (Case(built_in(Mlp()), 10, 10, 60, rounds=50), 1),
+    "logreg": (Case(built_in(Linear()), 100, 10, 6, rounds=50), 5),
+    "lenet": (Case(built_in(LeNet()), 10, 10, 60, rounds=50), 1),
+}
+
+
+def plain_time(case, epochs, x, y):
+    module = case.build().to("cuda")
+    shards = list(zip(x.to("cuda").chunk(case.clients), y.to("cuda").chunk(case.clients), strict=True))
+
+    def round():
+        plain_round(module, shards, case.batch, epochs)
+        torch.cuda.synchronize()
+
+    return median_time(round, 5)
+
+
+def main():
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    targets = Targets()
+    for name, (case, epochs) in WORKLOADS.items():
+        x, y = samples(case.clients * case.batch * case.steps)
+        ours, plain = netfl_round(case, x, y, epochs, "cuda"), plain_time(case, epochs, x, y)
+        print(f"{name}: {ours * 1e3:.1f} ms a round, plain loop {plain * 1e3:.0f} ms")
+        targets.judge(f"{name}: plain / netfl", plain / ours, least=AT_LEAST_PLAIN)
+    return targets.status()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

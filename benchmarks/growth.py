@@ -1,0 +1,170 @@
+"""No cost may grow faster than its job: each feature at a usual size and at ten times that, through `netfl.simulate`.
+
+    python benchmarks/growth.py [CASE ...]
+
+A scenario grows in two ways. `wide` has ten times the devices, and ten times as many at work. `long` has ten times the
+devices and the rounds, with as many at work, so a pass over the fleet for each task shows as a hundredfold. Reports
+are left out; report.py times them. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from command import Targets
+from PIL import Image
+
+import netfl
+from netfl.algorithms import ALGORITHMS
+from netfl.data.sources import PARTITIONS
+from netfl.scenario.overrides import merge
+
+AT_MOST_GROWTH = 15.0  # ten times, and what a logarithm and the processor's cache add
+SPREAD = {"dist": "lognormal", "sigma": 0.5}
+BASE = {
+    "data": {"name": "digits", "partition": {"kind": "resample", "samples_per_client": SPREAD | {"median": 20}}},
+    "model": {"kind": "mlp", "hidden": [16], "payload": "100 kB"},
+    "devices": {"all": {"sample_time": SPREAD | {"median": "10 ms"}, "uplink": SPREAD | {"median": "5 Mbit/s"}}},
+    "evaluation": {"every": 10**6},
+}
+CHURN = {"kind": "churn", "online": "10 s", "offline": "10 s"}
+GRAPH = {"graph": {"kind": "grid", "rows": 4, "columns": 4}, "default_link": {"bandwidth": "20 Mbit/s"}}
+REGULAR = {"kind": "random-regular", "degree": 4}
+SELECTIONS = ["by-size", "fastest", "oort", {"kind": "power-of-choice", "loss": "last"}]
+
+
+def devices(**keys):
+    return {"devices": {"all": keys}}
+
+
+def served(tables, way, scale, size=1000, at_work=20, rounds=20):
+    wide = scale if way == "wide" else 1
+    at_work, rounds, protocol = at_work * wide, rounds * scale // wide, tables.get("protocol", {})
+    if protocol.get("kind") == "async":
+        grown = {"protocol": {"concurrency": at_work}, "stop": {"rounds": rounds * at_work}}
+    else:
+        grown = {"protocol": {"clients_per_round": at_work}, "stop": {"rounds": rounds}}
+    return merge(merge(merge(BASE, tables), grown), devices(count=size * scale))
+
+
+def serverless(tables, way, scale, size=100, rounds=4):
+    wide = scale if way == "wide" else 1
+    return merge(merge(BASE, tables), devices(count=size * wide) | {"stop": {"rounds": rounds * scale // wide}})
+
+
+def scenarios():
+    asynchronous = {"protocol": {"kind": "async"}, "algorithm": "fedasync"}
+    for cls in ALGORITHMS:
+        kind = cls.model_fields["kind"].default
+        if kind == "pfnm":  # it has one round
+            yield "algorithm pfnm", partial(served, {"algorithm": kind}, rounds=1), ["wide"]
+        else:
+            tables = ({} if "sync" in cls.protocols else asynchronous) | {"algorithm": kind}
+            rounds = 3 if kind in ("fedic", "fedbuff") else 10
+            yield f"algorithm {kind}", partial(served, tables, size=200, rounds=rounds), ["wide", "long"]
+    features = {
+        "deadline": {"protocol": {"deadline": "300 ms", "stragglers": "partial"}},
+        "hierarchical": {"protocol": {"kind": "hierarchical", "edges": [0, 15]}, "network": GRAPH},
+        "churn": devices(availability=CHURN),
+        "churn, async": asynchronous | devices(availability=CHURN),
+        "batteries": devices(compute_power="2 W", upload_power="1 W", battery="10 J"),
+        "shared link, async": asynchronous | {"network": {"server_bandwidth": "10 Mbit/s"}},
+        "graph, async": asynchronous | {"network": GRAPH},
+        "evaluation each round": {"evaluation": {"every": 1}},
+        "evaluation each round, on clients": {"evaluation": {"every": 1, "on": "clients"}},
+        "compression": {"compression": {"bits": 4, "top_k": 0.1, "error_feedback": True}},
+        "retransmission": {"channel": {"erasure": 0.1, "retransmission": {"kind": "frames", "feedback_delay": "1 ms"}}},
+        **{f"code {code}": {"channel": {"erasure": 0.3, "code": code}} for code in ("none", "polar", "ldpc", "auto")},
+        **{f"weights {kind}": {"algorithm": {"weights": kind}} for kind in ("js", "distance", "validation")},
+    }
+    for selection in [*SELECTIONS, "power-of-choice", "threshold"]:
+        name = f"selection {selection if isinstance(selection, str) else 'last loss'}"
+        features[name] = {"protocol": {"selection": selection}}
+        if selection in SELECTIONS:
+            features[f"{name}, async"] = merge(asynchronous, features[name])
+    for name, tables in features.items():
+        yield name, partial(served, tables), ["wide", "long"]
+    fedcor = {"protocol": {"selection": {"kind": "fedcor", "warm_up": 3, "refit_every": 3}}}
+    yield "selection fedcor", partial(served, fedcor, size=100, at_work=10, rounds=10), ["wide"]  # it probes them all
+    for name, protocol in {
+        "dpsgd": {"kind": "dpsgd", "graph": REGULAR},
+        "gossip": {"kind": "gossip"},
+        "pens": {"kind": "pens", "selection_rounds": 2},
+    }.items():
+        yield name, partial(serverless, {"protocol": protocol}), ["wide", "long"]
+        both = {"protocol": protocol} | devices(downlink=SPREAD | {"median": "5 Mbit/s"})
+        yield f"{name}, both directions limited", partial(serverless, both), ["wide"]
+
+
+def write_data(kind, folder, x, y):
+    """Samples of 8x8 bytes. Returns what `[data]` says of them."""
+    rows = x.reshape(len(x), -1).tolist()
+    if kind == "csv":
+        lines = [",".join([*(f"p{i}" for i in range(64)), "label"])]
+        lines += [",".join(map(str, [*row, label])) for row, label in zip(rows, y, strict=True)]
+        (path := folder / "data.csv").write_text("\n".join(lines))
+    elif kind == "libsvm":
+        pairs = (" ".join(f"{i}:{value}" for i, value in enumerate(row, 1)) for row in rows)
+        (path := folder / "data.svm").write_text("\n".join(f"{a} {b}" for a, b in zip(y, pairs, strict=True)))
+    elif kind == "leaf":
+        users = {f"u{i}": {"x": rows[i : i + 20], "y": y[i : i + 20].tolist()} for i in range(0, len(y), 20)}
+        (path := folder / "data.json").write_text(json.dumps({"user_data": users}))
+    elif kind == "images":
+        for number, (image, label) in enumerate(zip(x, y, strict=True)):
+            ((path := folder / "images") / str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(path / f"{label}/{number}.png")
+    else:
+        np.savez(path := folder / "data.npz", x=x, y=y, client=np.arange(len(y)) // 20)
+    return {"path": str(path)}
+
+
+def from_file(kind, partition, samples, folder, way, scale):
+    rng, count = np.random.default_rng(0), samples * scale
+    data = write_data(kind, folder, rng.integers(256, size=(count, 8, 8), dtype=np.uint8), rng.integers(10, size=count))
+    tables = merge(BASE, devices(count=count // 100) | {"protocol": {"clients_per_round": 1}, "stop": {"rounds": 1}})
+    return tables | {"data": data | {"partition": partition}}
+
+
+def files(folder):
+    for kind, samples in {"csv": 10_000, "libsvm": 10_000, "leaf": 10_000, "npz": 50_000, "images": 1000}.items():
+        yield f"loader {kind}", partial(from_file, kind, "iid", samples, folder), ["wide"]
+    for kind in (cls.model_fields["kind"].default for cls in PARTITIONS):
+        if kind != "resample":  # the other cases have it
+            yield f"partition {kind}", partial(from_file, "npz", kind, 50_000, folder), ["wide"]
+
+
+def timed(scenario, repeats):
+    """Seconds, and tasks."""
+    times = []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as out, patch("netfl.study.conduct.build_report"):
+            start = time.perf_counter()
+            tasks = netfl.simulate(scenario, out=out).summary.tasks[0]
+            times.append(time.perf_counter() - start)
+    return min(times), tasks
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="the start of a case's name")
+    wanted, targets = tuple(parser.parse_args().cases or [""]), Targets()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, scenario, ways in (*scenarios(), *files(Path(folder))):
+            if name.startswith(wanted):
+                usual, tasks = timed(scenario("wide", 1), repeats=2)  # the first also imports, and builds codes
+                for way in ways:
+                    large, more = timed(scenario(way, 10), repeats=1)
+                    job = max(more / tasks, 10)  # peers that go at their own pace do more while the slowest catches up
+                    what = f"{name}, {way}: {tasks:,} tasks in {usual:.2f} s, {more:,} in {large:.2f} s; for ten times"
+                    targets.judge(what, 10 / job * large / usual, most=AT_MOST_GROWTH)
+    return targets.status()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
