@@ -150,6 +150,19 @@ STACKED = {
     "embedding": lambda: nn.Sequential(
         nn.Embedding(7, 3, padding_idx=2), nn.Dropout(), Written(lambda m, x: x.mean(1)), nn.Linear(3, CLASSES)
     ),
+    "embedding, tied and read twice": lambda: Written(
+        lambda m, x: m.out((m.table(x) * m.table(x.flip(1))).mean(1) @ m.table.weight.T),
+        table=nn.Embedding(7, 3),
+        out=nn.Linear(7, CLASSES),
+    ),
+    "embedding, frozen": lambda: nn.Sequential(
+        nn.Embedding(7, 3, padding_idx=-1).requires_grad_(False), Written(lambda m, x: x.mean(1)), nn.Linear(3, CLASSES)
+    ),
+    "mean of planes": lambda: on_images(nn.Conv2d(2, 16, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1)),
+    "adaptive pools": lambda: on_images(
+        nn.Conv2d(2, 3, 2), nn.AdaptiveMaxPool2d(3), nn.Flatten(2), nn.AvgPool1d(2, 1), nn.AdaptiveAvgPool1d(1)
+    ),
+    "pools of volumes": lambda: on_images(nn.Conv2d(2, 4, 2), nn.Unflatten(1, (2, 2)), nn.MaxPool3d(2)),
 }
 SINGLE = {
     "reads the values": lambda: between(lambda m, x: x if x.max() > -1e9 else -x),
@@ -225,7 +238,7 @@ def close(actual, expected):
 @pytest.mark.parametrize("name", STACKED)
 def test_a_stack_trains_and_scores_as_the_module_does(name):
     """Three steps: whole batches; padding, in the middle too; and the first client alone."""
-    dataset = TOKENS if name == "embedding" else IMAGES
+    dataset = TOKENS if name.startswith("embedding") else IMAGES
     net = make_net(STACKED[name], dataset)
     original, models, x = copy.deepcopy(net.module), some_models(net, 3), samples(net, dataset, 3, 3, 5)
     real = torch.ones(3, 3, 5, dtype=torch.bool)
@@ -407,3 +420,14 @@ def test_resnet_learns_digits(simulate, norm):
 def test_impossible_resnets_are_refused(simulate, keys, message):
     with pytest.raises(InputError, match=message):
         simulate(model={"kind": "resnet", **keys})
+
+
+@pytest.mark.parametrize("word", [-1, 7])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_word_outside_the_table_is_never_read_from_another_clients(word, frozen):
+    net = make_net(STACKED["embedding"], TOKENS)
+    stack, x = make_stack(net, frozen), torch.zeros(3, 2, 5)
+    stack.load(some_models(net, 3), [0, 1, 2])
+    x[1, 0, 0] = word
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        stack.forward(x)

@@ -1,6 +1,7 @@
 """A task's local training, what comes of it, and which samples each client of a stack sees at each step."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from netfl.data.dataset import Ints
+
+STEPS_AT_ONCE = 64  # cutting tensors costs a small model a tenth of a step, so like steps are cut together
 
 
 class Job(NamedTuple):
@@ -45,9 +48,10 @@ def shuffled(job: Job) -> Ints:
 
 
 def stacked_batches(
-    jobs: Sequence[Job], scale: Tensor, divisor: int | None
-) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """For each step, `[clients, batch]` sample numbers, the weight of each in the loss, and which are not padding.
+    jobs: Sequence[Job], y: Tensor, scale: Tensor, divisor: int | None
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """For each step: its sample numbers in a row, then `[clients, batch]` of their `y`, of the weight of each in the
+    loss, and of which are not padding.
 
     Jobs come longest first, so the stack only shrinks. Padding repeats one of the client's samples at weight zero.
     """
@@ -65,6 +69,10 @@ def stacked_batches(
     samples = torch.from_numpy(np.where(real, rows, rows[:, :1])).to(scale.device)
     widths = np.maximum.reduceat(sizes, first)
     padded, mask = np.minimum.reduceat(sizes, first) < widths, torch.from_numpy(real).to(scale.device)
-    for start, count, width, pads in zip(*(part.tolist() for part in (first, active, widths, padded)), strict=True):
-        part = slice(start, start + count), slice(width)
-        yield samples[part], weights[part], mask[part] if pads else None
+    start, shapes = 0, zip(active.tolist(), widths.tolist(), padded.tolist(), strict=True)
+    for ((count, width, pads), _), alike in groupby(enumerate(shapes), lambda s: (s[1], s[0] // STEPS_AT_ONCE)):
+        length = len(list(alike))
+        part = slice(start, start := start + length * count), slice(width)
+        numbers, shares = (whole[part].view(length, count, width) for whole in (samples, weights))
+        masks = mask[part].view(length, count, width).unbind() if pads else [None] * length
+        yield from zip(numbers.flatten(1).unbind(), y[numbers].unbind(), shares.unbind(), masks, strict=True)

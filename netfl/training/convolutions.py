@@ -95,5 +95,11 @@ def pool(function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) 
     return apart(function(channels_last(x), *args, **kwargs), len(x))
 
 
+def mean_pool(x: Tensor) -> Tensor:
+    """Over whole planes. Unlike that of torch's pooling, the gradient has its channels last."""
+    y = channels_last(x).movedim(1, -1)
+    return apart(y.mean(list(range(1, y.ndim - 1)), keepdim=True).movedim(-1, 1), len(x))
+
+
 def _padded(x: Tensor, *sides: int) -> Tensor:
     return functional.pad(x.movedim(1, -1), (0, 0, *sides)).movedim(-1, 1) if any(sides) else x

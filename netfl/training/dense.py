@@ -1,4 +1,5 @@
-"""Trainable dense layers of a stack. A weight's gradient is never stored, but added straight to its target."""
+"""Trainable dense layers and embeddings of a stack. A weight's gradient is never stored, but added straight to its
+target."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ class Slot:
     def accumulate(self, gradient: Tensor | None, again: bool = False) -> None:
         """With `again`, this is a further part of a gradient, so the target has decayed already."""
         if gradient is None:
+            if again or self.decay == 1:
+                return
             gradient = self.target.new_zeros(())
         if again or self.decay == 1:
             self.target.add_(gradient)
@@ -44,6 +47,7 @@ class GradientTape(NamedTuple):
     slots: list[Slot]
     token: Tensor  # requires a gradient, so that autograd visits every dense layer
     factors: list[tuple[DenseLayer, Tensor, Tensor]]  # the layer, its input and the gradient of its output
+    lookups: list[tuple[int, Tensor, Tensor]]  # an embedding's slot, the rows that it read, and their gradients
 
 
 def backward(losses: Tensor, weights: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
@@ -89,3 +93,24 @@ def dense(x: Tensor, tape: GradientTape, run: Sequence[DenseLayer]) -> Tensor:
     if x.ndim == 3:
         return _Dense.apply(x.contiguous(), tape.token, tape, run)
     return dense(x.flatten(1, -2), tape, run).unflatten(1, x.shape[1:-1])
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, words: Tensor, tape: GradientTape, weight: int) -> Tensor:
+        tables, rows = tape.slots[weight].value, words.long()
+        if len(tables) > 1:  # unlike a sum, this refuses a word that would reach into the next client's table
+            numbers = torch.arange(tables.shape[:2].numel(), device=rows.device).view(len(tables), -1)
+            rows = numbers.gather(1, rows.flatten(1)).view(rows.shape)
+        ctx.rows, ctx.tape, ctx.weight = rows, tape, weight
+        return torch.embedding(tables.flatten(0, 1), rows)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[None, ...]:
+        ctx.tape.lookups.append((ctx.weight, ctx.rows.flatten(), dy.flatten(0, -2)))
+        return None, None, None, None
+
+
+def lookup(words: Tensor, tape: GradientTape, weight: int) -> Tensor:
+    """A trainable embedding. A step of plain SGD then touches only the rows that it read."""
+    return _Lookup.apply(tape.token, words, tape, weight)

@@ -4,7 +4,8 @@ Activations are always `[clients, batch, ...]`, but lie in memory however the la
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,12 +22,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, rectified:
     return (y.relu_() if rectified else y).view(*input.shape[:-1], -1)
 
 
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    rows = weight.gather(1, input.long().flatten(1).unsqueeze(2).expand(-1, -1, weight.shape[2]))
-    vectors = rows.unflatten(1, input.shape[1:])
-    if padding_idx is None:
-        return vectors
-    return vectors.where((input != padding_idx % weight.shape[1]).unsqueeze(-1), vectors.detach())
+def embedding(input: Tensor, weight: Tensor) -> Tensor:
+    clients, words = (torch.arange(size, device=input.device) for size in weight.shape[:2])
+    rows = words.index_select(0, input.long().flatten())  # which refuses a negative number, as torch's layer does
+    return weight[clients[:, None], rows.view(len(input), -1)].unflatten(1, input.shape[1:])
+
+
+def padded(embed: Callable[..., Tensor], padding: int, input: Tensor, *args: Any) -> Tensor:
+    """An embedding in which one row learns nothing."""
+    vectors = embed(input, *args)
+    return vectors.where((input != padding).unsqueeze(-1), vectors.detach())
 
 
 def abreast(x: Tensor) -> Tensor:
@@ -41,9 +46,7 @@ def apart(y: Tensor, clients: int) -> Tensor:
 
 def channels_last(x: Tensor) -> Tensor:
     """`abreast`, and laid out as torch's convolutions of images want it."""
-    if x.ndim != 5:
-        return abreast(x)
-    return x.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
+    return x.movedim((0, 2), (-2, -1)).flatten(-2).contiguous().movedim(-1, 1)
 
 
 def batch_last(x: Tensor) -> bool:

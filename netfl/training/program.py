@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from netfl.training import convolutions, layers
 from netfl.training.chains import Chain, ConvolutionLayer
-from netfl.training.dense import DenseLayer, dense
+from netfl.training.dense import DenseLayer, dense, lookup
 from netfl.training.tracing import DROPOUTS, Call, PerSample, Trace, Unstackable, Value, leaves, mapped
 
 REAL, DRAWS, TAPE = Value(-3), Value(-2), Value(-1)  # what a stack supplies besides tensors
@@ -23,7 +23,7 @@ ELEMENTWISE = {
     *("sigmoid", "tanh", "exp", "log", "abs", "neg", "sqrt", "square", "clamp", "add", "sub", "mul", "div", "pow"),
     *("long", "float", "clone", "detach"),
 }
-POOLS = {"max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"}
+POOLS = {f"{kind}_pool{n}d": n + 2 for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for n in (1, 2, 3)}
 # Our function for each of torch's, and the dimensions of a batch that it takes.
 KERNELS: dict[Any, tuple[Callable[..., Tensor], range]] = {
     functional.linear: (layers.linear, range(2, 9)),
@@ -35,13 +35,14 @@ KERNELS: dict[Any, tuple[Callable[..., Tensor], range]] = {
 
 
 class Program:
-    """`calls` work on a list of values. Dense layers reach the first `trainable` parameters through the tape."""
+    """`calls` work on a list of values. Dense layers and embeddings reach the first `trainable` parameters through the
+    tape."""
 
     def __init__(self, trace: Trace, trainable: int) -> None:
         self.trace = trace
         _refuse_mixing(trace)
         uses = Counter([trace.scores, trace.features, *(value for call in trace.calls for value in call.inputs)])
-        calls = [_taped(self._stacked(call), trainable) for call in trace.calls]
+        calls = [_taped(self._stacked(call, trainable), trainable) for call in trace.calls]
         calls = _merged(calls, uses)
         self.calls = list(map(_with_spares, calls))
         self.per_sample = not any(REAL in call.inputs for call in calls)  # no dropout and no batch statistics
@@ -74,7 +75,7 @@ class Program:
             for index in spent:
                 values[index] = None
 
-    def _stacked(self, call: Call) -> Call:
+    def _stacked(self, call: Call, trainable: int) -> Call:
         function, args, kwargs, outputs = call
         name, shapes, inputs = call.name, self.trace.shapes, call.inputs
         shape = shapes[outputs[0].index]
@@ -88,8 +89,15 @@ class Program:
         if function is functional.embedding:
             if kwargs["scale_grad_by_freq"] or kwargs["sparse"] or kwargs["max_norm"] is not None:
                 raise Unstackable("its embedding is sparse, scaled by frequency or limited in norm")
-            return Call(layers.embedding, (*args, kwargs["padding_idx"]), {}, outputs)
-        if name in POOLS and len(shape) == 4 and args:
+            (rows, weight), padding = args, kwargs["padding_idx"]
+            taped = 0 < weight.index <= trainable
+            embed, args = (lookup, (rows, TAPE, weight.index - 1)) if taped else (layers.embedding, args)
+            if padding is None:
+                return Call(embed, args, {}, outputs)
+            return Call(layers.padded, (embed, padding % shapes[weight.index][0], *args), {}, outputs)
+        if POOLS.get(name) == len(shape) and len(outputs) == 1 and args:
+            if name.startswith("adaptive_avg") and set(shape[2:]) == {1}:
+                return Call(convolutions.mean_pool, args[:1], {}, outputs)
             return call._replace(function=convolutions.pool, args=(function, *args))
         if function in KERNELS and len(shape) in KERNELS[function][1]:
             bound = inspect.signature(kernel := KERNELS[function][0]).bind(*args, **kwargs).arguments
@@ -176,7 +184,7 @@ def _filled(items: Iterable[Any], values: list[Any], batch: int) -> list[Any]:
 
 
 def _dense_run(call: Call) -> list[DenseLayer]:
-    return call.function.keywords["run"] if TAPE in call.inputs else []
+    return getattr(call.function, "keywords", {}).get("run", [])
 
 
 def _rectifies(call: Call) -> bool:

@@ -70,7 +70,7 @@ class _Loaded:
 class Stacked(_Loaded):
     def __init__(self, net: Net, program: Program) -> None:
         super().__init__(net, program)
-        self._tape = GradientTape(self.slots, torch.empty(0, device=net.device, requires_grad=True), [])
+        self._tape = GradientTape(self.slots, torch.empty(0, device=net.device, requires_grad=True), [], [])
         self._leaves: dict[int, Tensor] = {}  # by slot: the parameters whose gradients autograd finds
 
     def load(self, models: Sequence[State], seeds: Sequence[int] | None = None) -> list[Tensor]:
@@ -99,14 +99,19 @@ class Stacked(_Loaded):
         return bool(chain)
 
     def _accumulate(self, parts: list[tuple[int, Tensor | None]]) -> None:
-        slots, _, factors = self._tape
+        slots, _, factors, lookups = self._tape
         reached = set()
         for (weight, bias, _), x, dy in factors:
             slots[weight].target.baddbmm_(dy.mT, x, beta=1 if weight in reached else slots[weight].decay)
             reached.add(weight)
             if bias is not None:
                 parts.append((bias, dy.sum(1)))
+        for weight, rows, dy in lookups:
+            slots[weight].accumulate(None, again=weight in reached)
+            slots[weight].target.flatten(0, 1).index_add_(0, rows, dy)
+            reached.add(weight)
         factors.clear()
+        lookups.clear()
         for index, gradient in parts:
             slots[index].accumulate(gradient, again=index in reached)
             reached.add(index)

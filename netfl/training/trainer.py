@@ -24,6 +24,7 @@ from netfl.training.stacks import Stack, make_stack, why_unstackable
 STACK_VALUES = 4_000_000  # weights and activations in one stack; beyond the processor's cache, wider is slower
 GPU_ROOM = 32  # times that
 MOST_CLIENTS = 256
+LARGE_MODEL = 2**17
 FEW_CLIENTS, LARGE_BATCH = 4, 24
 
 
@@ -96,7 +97,7 @@ class Trainer:
                 optimizer.narrow(len(batches[0].x))
             run(*batches)
             local.step += 1
-        moves = [_differences(ends, starts) for ends in (weights, local.moved_anchors) if ends]
+        moves = [_differences(stack, ends, starts) for ends in (weights, local.moved_anchors) if ends]
         return [
             Delta(parameters, buffers.cpu(), tuple(extra), report)
             for buffers, report, parameters, *extra in zip(stack.buffers(), local.reports, *moves, strict=True)
@@ -116,11 +117,11 @@ class Trainer:
 
     def _batches(self, jobs: list[Job], scale: Tensor) -> Iterator[Batch]:
         noisy = [(i, job, self._draws.generator(job.seed, 0)) for i, job in enumerate(jobs) if job.noise]
-        for step, (rows, shares, real) in enumerate(stacked_batches(jobs, scale, self._divisor)):
-            x, y = self._x.index_select(0, rows.flatten()).view(*rows.shape, *self._net.shape), self._y[rows]
+        for step, (rows, y, shares, real) in enumerate(stacked_batches(jobs, self._y, scale, self._divisor)):
+            x = self._x.index_select(0, rows).view(*shares.shape, *self._net.shape)
             # A client draws for its own samples only, so that its numbers do not depend on who shares its stack.
             if noisy or self._training.augment:
-                sizes = [rows.shape[1]] * len(rows) if real is None else real.sum(1).tolist()
+                sizes = [x.shape[1]] * len(x) if real is None else real.sum(1).tolist()
                 for i, job, rng in noisy:
                     if i < len(x):
                         add_noise(x[i, : sizes[i]], job.noise, rng)
@@ -153,7 +154,13 @@ def add_noise(x: Tensor, deviation: float, rng: np.random.Generator) -> None:
     x.add_(torch.from_numpy(rng.standard_normal(x.shape, np.float32)).to(x.device), alpha=deviation)
 
 
-def _differences(ends: list[Tensor], starts: list[Tensor]) -> list[Tensor]:
+def _differences(stack: Stack, ends: list[Tensor], starts: list[Tensor]) -> list[Tensor]:
     """Each gets storage of its own, or an update that waits would keep the whole stack alive."""
-    parts = [(end - start).flatten(1).cpu().unbind() for end, start in zip(ends, starts, strict=True)]
-    return [torch.cat(own) for own in zip(*parts, strict=True)]
+    clients, values = len(ends[0]), sum(end[0].numel() for end in ends)
+    if clients > 1 and values > LARGE_MODEL and ends[0].device.type == "cpu":  # one by one saves a copy
+        pairs = (([end[i, None] for end in ends], [start[i, None] for start in starts]) for i in range(clients))
+        return [_differences(stack, *pair)[0] for pair in pairs]
+    flat = ends[0].new_empty(clients, values)
+    for end, start, part in zip(ends, starts, stack.shaped(flat), strict=True):
+        torch.sub(end, start, out=part)
+    return [row.clone() for row in flat.cpu()] if clients > 1 else [flat[0].cpu()]
