@@ -9,7 +9,7 @@ import sys
 
 import torch
 from command import Targets
-from models import Case, built_in, median_time, netfl_round, plain_round, samples
+from models import Case, built_in, dealt, median_time, netfl_round, plain_round
 
 from netfl.training.models import LeNet, Linear, Mlp
 
@@ -22,9 +22,9 @@ WORKLOADS = {
 }
 
 
-def plain_time(case, epochs, x, y):
+def plain_time(case, epochs):
     module = case.build().to("cuda")
-    shards = list(zip(x.to("cuda").chunk(case.clients), y.to("cuda").chunk(case.clients), strict=True))
+    shards = [(x.to("cuda"), y.to("cuda")) for x, y in dealt(case)]
 
     def round():
         plain_round(module, shards, case.batch, epochs)
@@ -38,8 +38,7 @@ def main():
         return "torch finds no GPU"
     targets = Targets()
     for name, (case, epochs) in WORKLOADS.items():
-        x, y = samples(case.clients * case.batch * case.steps)
-        ours, plain = netfl_round(case, x, y, epochs, "cuda"), plain_time(case, epochs, x, y)
+        ours, plain = netfl_round(case, dealt(case), epochs, "cuda"), plain_time(case, epochs)
         print(f"{name}: {ours * 1e3:.1f} ms a round, plain loop {plain * 1e3:.0f} ms")
         targets.judge(f"{name}: plain / netfl", plain / ours, least=AT_LEAST_PLAIN)
     return targets.status()

@@ -64,6 +64,36 @@ class Recurrent(nn.Module):
         return self.fc(self.lstm(x.view(-1, 28, 28))[0][:, -1])
 
 
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.norm, self.qkv = nn.Linear(28, 64), nn.LayerNorm(64), nn.Linear(64, 192)
+        self.mlp, self.fc = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64)), nn.Linear(64, 10)
+
+    def forward(self, x):
+        x = self.rows(x.view(-1, 28, 28))
+        q, k, v = self.qkv(self.norm(x)).chunk(3, -1)
+        x = x + (q @ k.transpose(1, 2) / 8).softmax(-1) @ v
+        return self.fc((x + self.mlp(x)).mean(1))
+
+
+class BagOfWords(nn.Module):
+    """Forty pixels stand for its words."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.fc = nn.Embedding(10_000, 64), nn.Linear(64, 10)
+
+    def forward(self, x):
+        return self.fc(self.words((x[:, :40] * 9999).long().clamp(max=9999)).mean(1))
+
+
+def signals():
+    first, second = nn.Conv1d(7, 32, 5), nn.Conv1d(32, 64, 5)
+    layers = first, nn.ReLU(), nn.MaxPool1d(2), second, nn.ReLU(), nn.AdaptiveAvgPool1d(1)
+    return nn.Sequential(nn.Unflatten(1, (7, 112)), *layers, nn.Flatten(), nn.Linear(64, 10))
+
+
 def built_in(settings):
     return partial(settings.build, SHAPE, 10)
 
@@ -75,12 +105,18 @@ class Case(NamedTuple):
     steps: int
     least: float | None = 1.0  # times the plain loop's speed; None for a model that goes client by client
     rounds: int = 7
+    unequal: bool = False  # each client then has two thirds of the samples of the one before
 
 
 TRAINING = {
     "own 2nn": Case(TwoNN, 10, 10, 60, least=2.0),
     "own lenet": Case(OwnLeNet, 10, 10, 60, least=2.0, rounds=5),
     "lstm": Case(Recurrent, 4, 10, 30, least=None),
+    "own attention": Case(Attention, 8, 32, 5),
+    "own embedding": Case(BagOfWords, 8, 32, 10),
+    "own conv1d": Case(signals, 8, 32, 5),
+    "2nn, unequal": Case(built_in(Mlp()), 10, 10, 60, unequal=True),
+    "lenet, unequal": Case(built_in(LeNet()), 10, 10, 30, unequal=True, rounds=5),
     "2nn, one client": Case(built_in(Mlp()), 1, 10, 60, rounds=20),
     "lenet, one client": Case(built_in(LeNet()), 1, 10, 60),
     "2nn, batch 32": Case(built_in(Mlp()), 10, 32, 19),
@@ -105,6 +141,13 @@ SCORING = {
 def samples(count):
     generator = torch.Generator().manual_seed(0)
     return torch.rand(count, 784, generator=generator), torch.randint(10, (count,), generator=generator)
+
+
+def dealt(case):
+    x, y = samples(case.clients * case.batch * case.steps)
+    sizes = (2 / 3 if case.unequal else 1.0) ** torch.arange(case.clients, dtype=torch.float64)
+    cuts = (sizes.cumsum(0) / sizes.sum() * len(y)).round().long()[:-1]
+    return list(zip(x.tensor_split(cuts), y.tensor_split(cuts), strict=True))
 
 
 def median_time(work, repeats):
@@ -140,7 +183,7 @@ def plain_round(module, shards, batch, epochs=1):
     module.load_state_dict(mean)
 
 
-def netfl_round(case, x, y, epochs=1, device="cpu"):
+def netfl_round(case, shards, epochs=1, device="cpu"):
     """From one round's last training to the next one's, so that start-up and the files are left out."""
     ends, train = [], Trainer.run
 
@@ -156,14 +199,13 @@ def netfl_round(case, x, y, epochs=1, device="cpu"):
         "evaluation": {"every": case.rounds + 1},
     }
     with tempfile.TemporaryDirectory() as out, patch.object(Trainer, "run", timed):
-        netfl.simulate(scenario, model=case.build, data=((x, y), samples(100)), out=out, device=device)
+        netfl.simulate(scenario, model=case.build, data=(shards, samples(100)), out=out, device=device)
     return statistics.median(b - a for a, b in pairwise(ends[case.clients - 1 :: case.clients]))
 
 
 def training(name, case, targets, peak):
-    x, y = samples(case.clients * case.batch * case.steps)
-    ours, module = netfl_round(case, x, y), case.build()
-    shards = list(zip(x.chunk(case.clients), y.chunk(case.clients), strict=True))
+    shards, module = dealt(case), case.build()
+    ours = netfl_round(case, shards)
     plain = at_its_best(partial(plain_round, module, shards, case.batch), case.rounds // 2 + 1)
     print(f"{name}: {ours * 1e3:.0f} ms a round, plain loop {plain * 1e3:.0f} ms", end="")
     if case.least is None:
@@ -171,8 +213,8 @@ def training(name, case, targets, peak):
         targets.judge(f"{name}: netfl / plain", ours / plain, most=AT_MOST_UNSTACKABLE)
         return
     with FlopCounterMode(display=False) as counter:
-        module(x[:2]).sum().backward()
-    print(f", {counter.get_total_flops() * len(y) / 2 / ours / peak:.0%} of the matrix rate")
+        module(shards[0][0][:2]).sum().backward()
+    print(f", {counter.get_total_flops() * sum(len(y) for _, y in shards) / 2 / ours / peak:.0%} of the matrix rate")
     targets.judge(f"{name}: plain / netfl", plain / ours, least=case.least)
 
 
