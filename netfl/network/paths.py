@@ -139,6 +139,14 @@ class Path(Convoy):
         """What the capped flows take of a link, and what the others take for each unit of the level."""
         return self.air[link] if link.by_air else (self.capped_rate, self._ends.size)  # type: ignore[index]
 
+    def even_level(self, capacity: int) -> int:
+        """The level that fills a link of its own, if no flow has to change sides for that. Otherwise 0."""
+        if self.air or not (count := self._ends.size):
+            return 0
+        even, capped, levelled = (capacity - self.capped_rate) // count, self.capped.entries, self.levelled.entries
+        crosses = (capped and -capped[0][0] > even) or (levelled and levelled[0][0] <= even)
+        return even if 0 < even < self.least_unranked and not crosses else 0
+
     def _count_air(self, flow: Flow, sign: int) -> None:
         for link, load in self.air.items():
             cost = sign * -(-AIR // flow.alone(link))

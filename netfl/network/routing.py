@@ -1,7 +1,7 @@
 """Routes over the links that are up, and the transfers on them."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 
 from netfl.devices.fleet import Fleet
 from netfl.engine.clock import Action, Clock, Phase, Timer
@@ -12,12 +12,14 @@ from netfl.network.paths import UNLIMITED, AirLink, Link, Path, exact_rate
 from netfl.network.peers import Peers
 from netfl.network.sharing import Sharing
 from netfl.network.topology import Tree
+from netfl.network.traces import Trace
 from netfl.network.transfers import Access, Playback, Shared, Transfer, Unshared, coded_rate
 
 # A link's direction: (from node, to node), or for a hub's own link (-1 - hub, whether towards the hub),
 # or for a cell (-cell, 2 + whether up).
 Hop = tuple[int, int]
 RouteKey = tuple[int, int, bool, int, int]
+KEPT_LEGS = 2**16
 ONE_SORT = "peers and servers do not see each other's load, so a run has transfers of one sort only"
 
 
@@ -43,6 +45,7 @@ class Network:
         self._paths: dict[tuple[Hop, ...], Path] = {(): Path(self._sharing, [Link(UNLIMITED // 2)])}
         self._nowhere = Path(self._sharing, [Link(0)])
         self._routes: dict[RouteKey, Route] = {}
+        self._leg = lru_cache(KEPT_LEGS)(self._find_leg)
         self._trees: dict[int, Tree] = {}
         self._down: set[frozenset[int]] = set()
         self._peers = Peers(clock, layout, fleet, self._down)
@@ -56,21 +59,29 @@ class Network:
 
     def send(self, device: int, up: bool, size: int, arrive: Action, message: Message | None) -> Transfer:
         """Between a device and its server."""
+        route, rate, steady, playing, latency = self._leg(device, up)
+        access: Access = Playback(*playing) if playing else steady
+        if message:
+            message.take(route.channels)
+            if (own := message.own) and playing and own.uses:
+                access = Playback(*playing, 8 * size, own.uses)
+            elif own:
+                access = coded_rate(rate, size, own.uses)
+        return self._start(route, size, access, latency, device, arrive, message)
+
+    def _find_leg(self, device: int, up: bool) -> tuple[Route, float, int, tuple[Trace, int] | None, int]:
+        """Its route, and its own link: the rate, the same in the units of paths, any trace, and the latency."""
         fleet, layout = self._fleet, self._layout
-        cell = fleet.cell(device) if fleet.has_cells else 0
-        route = self._route((layout.hub.item(device), layout.node.item(device), up, 0, cell), message)
-        rate, own = (fleet.uplink if up else fleet.downlink).item(device), message.own if message else None
-        access: Access
-        if fleet.has_traces and (playing := fleet.trace(device, up)) and (not own or own.uses):
-            access = Playback(*playing, 8 * size, own.uses) if own else Playback(*playing)
-        else:
-            access = coded_rate(rate, size, own.uses) if own else exact_rate(rate)
-        latency = fleet.latency.item(device)
-        return self._start(route, size, access, ticks(latency) if latency else 0, device, arrive, message)
+        cell, rate = fleet.cell(device) if fleet.has_cells else 0, (fleet.uplink if up else fleet.downlink).item(device)
+        route = self._route((layout.hub.item(device), layout.node.item(device), up, 0, cell))
+        playing = fleet.trace(device, up) if fleet.has_traces else None
+        return route, rate, exact_rate(rate), playing, ticks(fleet.latency.item(device))
 
     def relay(self, edge: int, up: bool, size: int, arrive: Action, message: Message | None) -> Transfer:
         """Between an edge server and the cloud."""
-        route = self._route((0, self._layout.hubs[edge].node, up, edge, 0), message)
+        route = self._route((0, self._layout.hubs[edge].node, up, edge, 0))
+        if message:
+            message.take(route.channels)
         return self._start(route, size, UNLIMITED, 0, self._fleet.size + edge, arrive, message)
 
     def between(self, sender: int, receiver: int, size: int, arrive: Action, message: Message | None) -> Transfer:
@@ -78,11 +89,8 @@ class Network:
         assert not self._routes, ONE_SORT
         return self._peers.send(sender, receiver, size, arrive, message)
 
-    def _route(self, key: RouteKey, message: Message | None) -> Route:
-        route = self._routes.get(key) or self._routes.setdefault(key, self._routed(Route(*key)))
-        if message:
-            message.take(route.channels)
-        return route
+    def _route(self, key: RouteKey) -> Route:
+        return self._routes.get(key) or self._routes.setdefault(key, self._routed(Route(*key)))
 
     def _start(
         self,

@@ -20,7 +20,7 @@ class Sharing:
             link.demand += demand
             if link.demand > link.capacity or link.demand - demand > link.capacity:
                 if link.crossings == 1 == len(path.links):
-                    path.set_level(_fill((path,), link, link.capacity))
+                    path.set_level(path.even_level(link.capacity) or _fill((path,), link, link.capacity))
                     return
                 if not self._unsettled:  # no time passes before the end of the instant, so once is enough
                     Timer(self.clock, 0, Phase.SHARE, self._settle)
