@@ -10,6 +10,7 @@ import torch
 from pytest import approx
 
 from netfl.protocols.selection import fedcor, oort, threshold
+from netfl.protocols.selection.base import greatest_first, in_proportion
 from netfl.protocols.selection.power_of_choice import PowerOfChoice
 
 
@@ -109,3 +110,16 @@ def test_an_affine_sequence_of_models_is_predicted_exactly():
         assert threshold.predicted_change(model, fit, bounded=False) == approx(change)
         assert threshold.predicted_change(model, fit)[a >= 0] == approx(change[a >= 0])
         model, fit = after, threshold.with_pair(model, after, fit)
+
+
+@pytest.mark.parametrize("levels", [1, 3, 10**9])
+@pytest.mark.parametrize("spoilt", [0, 100, 19_500])
+def test_a_large_fleet_is_ranked_as_one_sort_would_rank_it(levels, spoilt):
+    devices, values = np.arange(20_000) * 3, np.random.default_rng(0).integers(levels, size=20_000) + 1.0
+    values[:spoilt] = np.nan
+    order = np.lexsort((np.random.default_rng(1).random(20_000), -values))
+    assert list(greatest_first(devices, values, np.random.default_rng(1))) == devices[order].tolist()
+    weights = np.nan_to_num(values)
+    with np.errstate(divide="ignore"):
+        order = np.argsort(np.random.default_rng(1).exponential(size=20_000) / weights)
+    assert list(in_proportion(devices, weights, np.random.default_rng(1))) == devices[order].tolist()

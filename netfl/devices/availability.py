@@ -42,6 +42,11 @@ class Availability:
     def not_known_offline(self, devices: NDArray[np.int64]) -> NDArray[np.int64]:
         return devices[self._online[devices] | (self._until[devices] <= min(self._clock.now, NEVER - 1))]
 
+    def online_among(self, devices: NDArray[np.int64]) -> NDArray[np.int64]:
+        for device in devices[self._until[devices] <= min(self._clock.now, NEVER - 1)].tolist():
+            self.online(device)
+        return devices[self._online[devices]]
+
     def first_return(self, devices: NDArray[np.int64]) -> int:
         """Of devices that have all just been found offline."""
         return int(self._until[devices].min(initial=NEVER))

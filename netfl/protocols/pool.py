@@ -111,8 +111,7 @@ class Pool:
         return self.selection.predict(task, self)
 
     def online(self, devices: Devices) -> list[int]:
-        availability = self._world.availability
-        return list(filter(availability.online, availability.not_known_offline(devices).tolist()))
+        return self._world.availability.online_among(devices).tolist()
 
     def first_online(self, ranked: Iterable[int], count: int) -> list[int]:
         return list(islice(filter(self._world.availability.online, ranked), count))
@@ -136,7 +135,7 @@ class Pool:
     def choose(self, devices: Devices) -> list[int]:
         """The first `wanted` of the ranking that are online: all of them, if they are too few."""
         if self.selection.remembers and self.selection.ranks:
-            online = np.array(self.online(devices), np.int64)
+            online = self._world.availability.online_among(devices)
             return self.first_online(self._ranked(online), self.wanted) if len(online) else []
         # One ranking of the whole fleet pairs the variants' cohorts. When most devices are offline, reading on
         # would cost a pass over them all, so the rest is drawn from those not known to be.

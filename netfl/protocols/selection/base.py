@@ -1,7 +1,8 @@
 """The base of every selection, and those that need no learned number."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import ClassVar, Literal
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from netfl.protocols.pool import Devices, Pool
 from netfl.protocols.task import Task
 from netfl.scenario.distributions import Floats
 from netfl.scenario.settings import Extensible
+
+HEAD = 1024
 
 
 class Selection(Extensible):
@@ -83,15 +86,29 @@ def shuffled(devices: Sequence[int] | Devices, rng: np.random.Generator) -> Iter
         moved[drawn] = moved.pop(last, last)
 
 
-def in_proportion(devices: Devices, weights: NDArray[np.number], rng: np.random.Generator) -> Devices:
+def in_proportion(devices: Devices, weights: NDArray[np.number], rng: np.random.Generator) -> Iterator[int]:
     """A race of exponential clocks, each at its device's rate, is successive sampling without replacement."""
     with np.errstate(divide="ignore"):
-        return devices[np.argsort(rng.exponential(size=len(devices)) / weights)]
+        times = rng.exponential(size=len(devices)) / weights
+    return _in_order(devices, times, times, partial(np.argsort, times))
 
 
-def greatest_first(devices: Devices, values: NDArray[np.number], rng: np.random.Generator) -> Devices:
+def greatest_first(devices: Devices, values: NDArray[np.number], rng: np.random.Generator) -> Iterator[int]:
     """Ties fall at random, and NaN comes last."""
-    return devices[np.lexsort((rng.random(len(devices)), -values))]
+    ties, keys = rng.random(len(devices)), -values
+    return _in_order(devices, keys, ties, partial(np.lexsort, (ties, keys)))
+
+
+def _in_order(
+    devices: Devices, keys: NDArray[Any], ties: NDArray[Any], sort_all: Callable[[], Devices]
+) -> Iterator[int]:
+    """Mostly only the head is read, and that is found without sorting a large fleet."""
+    head = devices[:0]
+    if len(keys) > 8 * HEAD and np.isfinite(cut := np.partition(keys, HEAD)[HEAD]):
+        ahead, level = np.flatnonzero(keys < cut), np.flatnonzero(keys == cut)
+        head = np.append(ahead, level[np.argpartition(ties[level], room := HEAD - len(ahead))[:room]])
+        yield from devices[head[np.lexsort((ties[head], keys[head]))]].tolist()
+    yield from map(int, devices[sort_all()[len(head) :]])
 
 
 def place_by_size(idle: Sequence[int], pool: Pool, taken: Container[int] = ()) -> int | None:
@@ -122,7 +139,7 @@ class SelectionBySize(Selection):
     kind: Literal["by-size"] = "by-size"
 
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
-        return map(int, in_proportion(devices, pool.samples[devices], pool.rng))
+        return in_proportion(devices, pool.samples[devices], pool.rng)
 
     def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
         return place_by_size(idle, pool)
@@ -147,7 +164,7 @@ class Fastest(Selection):
             seconds[task.device] = took if task.arrived else 2 * max(seconds.item(task.device), took, 1 / SECOND)
 
     def rank(self, devices: Devices, pool: Pool) -> Iterable[int]:
-        return map(int, greatest_first(devices, -self._seconds(pool)[devices], pool.rng))
+        return greatest_first(devices, -self._seconds(pool)[devices], pool.rng)
 
     def pick(self, idle: Sequence[int], pool: Pool) -> int | None:
         seconds = self._seconds(pool)[np.array(idle)]

@@ -4,7 +4,7 @@ with the constants of its authors' code."""
 import math
 from array import array
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, islice
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -110,18 +110,18 @@ class Oort(Selection):
         known = history.last_round[devices] > 0
         tried, untried = devices[known], devices[~known]
         share = max(self.exploration * self.exploration_decay ** (pool.round + 1), self.least_exploration)
-        places = (1 - share) * pool.wanted + (pool.rng.random() if pool.wanted == 1 else 1e-9)
-        exploited = tried[:0]
-        if places := min(max(int(places), pool.wanted - len(untried)), len(tried)):
+        quota = (1 - share) * pool.wanted + (pool.rng.random() if pool.wanted == 1 else 1e-9)
+        exploited: list[int] = []
+        if places := min(max(int(quota), pool.wanted - len(untried)), len(tried)):
             scores = self.scores(history, tried, preferred, pool.round + 1)
             good = scores >= CUT_OFF * np.sort(scores)[::-1][min(places, len(tried) - 1)]
-            exploited = in_proportion(tried[good], scores[good], pool.rng)[:places]
-            history.exploited.setdefault(pool.round, []).extend(exploited.tolist())
+            exploited = list(islice(in_proportion(tried[good], scores[good], pool.rng), places))
+            history.exploited.setdefault(pool.round, []).extend(exploited)
         if places == pool.wanted:
-            return exploited.tolist()
+            return exploited
         promise = pool.samples[untried] * (self._slowed(pool.declared_s[untried], preferred) if self.declared else 1)
-        best = greatest_first(np.arange(len(untried)), promise, pool.rng)[: WINDOW * (pool.wanted - places)]
-        return map(int, chain(exploited, in_proportion(untried[best], promise[best], pool.rng)))
+        best = list(islice(greatest_first(np.arange(len(untried)), promise, pool.rng), WINDOW * (pool.wanted - places)))
+        return chain(exploited, in_proportion(untried[best], promise[best], pool.rng))
 
     def scores(self, history: History, tried: Devices, preferred: float, round: int) -> Floats:
         """Rounds are counted from 1."""

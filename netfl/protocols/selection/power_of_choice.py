@@ -43,7 +43,7 @@ class PowerOfChoice(Selection):
         return self.candidates or 2 * pool.wanted
 
     def _candidates(self, devices: Devices, pool: Pool) -> list[int]:
-        return pool.first_online(map(int, in_proportion(devices, pool.samples[devices], pool.rng)), self._count(pool))
+        return pool.first_online(in_proportion(devices, pool.samples[devices], pool.rng), self._count(pool))
 
     def prepare(self, devices: Devices, pool: Pool) -> Process:
         if self.loss != "last":
@@ -73,4 +73,4 @@ def _last_losses(devices: Iterable[int], pool: Pool) -> dict[int, float]:
 
 
 def _worst_first(losses: dict[int, float], pool: Pool) -> list[int]:
-    return greatest_first(np.array(list(losses), np.int64), np.array(list(losses.values())), pool.rng).tolist()
+    return list(greatest_first(np.array(list(losses), np.int64), np.array(list(losses.values())), pool.rng))
