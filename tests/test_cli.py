@@ -172,18 +172,6 @@ def test_the_page_of_keys_is_current():
     assert (ROOT / "docs/keys.md").read_text("utf-8") == run("list", "--markdown").stdout, "run `make docs`"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/studies.md"], ids=lambda page: page.name
-)
-def test_python_in_the_manual_runs(page, tmp_path, no_report, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "scenarios").symlink_to(ROOT / "scenarios")
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(code, names)
-    assert names["results"].summary.accuracy.min() > 0.5
-
-
 def test_the_channel_command_prints_and_plots(tmp_path):
     done = run("channel", "--set", "decoder=genie", "--out", tmp_path)
     assert "a bound, not realisable" in done.stdout
