@@ -18,10 +18,12 @@ def pair(sides: Sides) -> Pair:
     return (sides, sides) if isinstance(sides, int) else (sides[0], sides[-1])
 
 
-def _unfolding_pays(sample: Sequence[int], kernel: Sequence[int], stride: Pair, padding: Pair, pooled: bool) -> bool:
+def _unfolding_pays(sample: Sequence[int], weight: Sequence[int], stride: Pair, padding: Pair, pooled: bool) -> bool:
     """It does for a first layer, which needs no folding, and where an image's patches are few. Measured on AVX2."""
-    channels, *sides = sample
+    (channels, *sides), (outputs, _, *kernel) = sample, weight
     positions = math.prod((n + 2 * p - k) // s + 1 for n, p, k, s in zip(sides, padding, kernel, stride, strict=True))
+    if outputs >= NARROW and not pooled and outputs * positions > 2**11:
+        return False  # what follows is grouped, and so much output would have to be transposed
     values = channels * math.prod(k + pooled for k in kernel) * positions // 4**pooled
     return values <= 2**16 if channels <= 3 or positions <= 16 else values <= 2**14 and channels < NARROW
 
@@ -30,13 +32,13 @@ def _fuses(channels: int, stride: Pair, pooled: bool) -> bool:
     return not pooled or (stride == (1, 1) and channels < NARROW)
 
 
-def plain_form(sample: Sequence[int], kernel: Sequence[int], settings: dict[str, Any]) -> Form | None:
+def plain_form(sample: Sequence[int], weight: Sequence[int], settings: dict[str, Any]) -> Form | None:
     """Of a call to `conv2d` with these arguments that would be one unfolded layer and nothing else."""
     form = Form(pair(settings.get("stride", 1)), settings.get("pooled", False), settings.get("rectified", False))
     usual = {"padding": 0, "dilation": 1, "groups": 1}
     if any(pair(settings.get(key, value)) != pair(value) for key, value in usual.items()):
         return None
-    pays = _unfolding_pays(sample, kernel, form.stride, (0, 0), form.pooled)
+    pays = _unfolding_pays(sample, weight, form.stride, (0, 0), form.pooled)
     return form if pays and _fuses(sample[0], form.stride, form.pooled) else None
 
 
@@ -59,12 +61,14 @@ def conv2d(
         input, padding = _padded(input, 0, spans[1] % 2, 0, spans[0] % 2), [span // 2 for span in spans]
     rows, columns = padding = pair(padding)
     clients, _, channels, *_ = input.shape
-    if groups == 1 and dilation == (1, 1) and _unfolding_pays(input.shape[2:], kernel, stride, padding, pooled):
+    if (
+        groups == 1
+        and dilation == (1, 1)
+        and _unfolding_pays(input.shape[2:], weight.shape[1:], stride, padding, pooled)
+    ):
         x, spares = _padded(input, columns, columns, rows, rows), [] if spares is None else spares
         if _fuses(channels, stride, pooled):
-            y = Convolution.apply(x, weight, bias, Form(stride, pooled, rectified), spares)
-            # What follows so many channels is grouped, and a residual sum of two layouts would be slow.
-            return y if pooled or y.shape[2] < NARROW else apart(channels_last(y), clients)
+            return Convolution.apply(x, weight, bias, Form(stride, pooled, rectified), spares)
         y = Convolution.apply(x, weight, bias, Form(stride, False, False), spares)
     else:
         x = channels_last(input)

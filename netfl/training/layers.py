@@ -60,8 +60,14 @@ def flat(x: Tensor | None) -> Tensor | None:
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    y = functional.group_norm(channels_last(input), len(input) * num_groups, flat(weight), flat(bias), eps)
-    return apart(y, len(input))
+    return _normalised(functional.group_norm, input, len(input) * num_groups, flat(weight), flat(bias), eps)
+
+
+def _normalised(norm: Callable[..., Tensor], x: Tensor, *settings: Any) -> Tensor:
+    """torch's norms are fast with the channels last only on images, so a signal becomes an image of one row."""
+    if x.ndim == 4:
+        return _normalised(norm, x.unsqueeze(3), *settings).squeeze(3)
+    return apart(norm(channels_last(x), *settings), len(x))
 
 
 def batch_norm(
@@ -92,7 +98,7 @@ def batch_norm(
         planes = input.movedim(1, -1)
         y = functional.batch_norm(planes.reshape(1, clients * channels, -1), *settings)
         return y.view(planes.shape).movedim(-1, 1)
-    return apart(functional.batch_norm(channels_last(input), *settings), clients)
+    return _normalised(functional.batch_norm, input, *settings)
 
 
 def _centred(

@@ -50,9 +50,10 @@ class Program:
         self.draws = any(DRAWS in call.inputs for call in calls)
         # For one client, only dense layers and pooling beat the module itself.
         names = {call.name for call in trace.calls}
-        self.pays_alone = "max_pool2d" in names or not any("conv" in name or "_norm" in name for name in names)
-        # Without pooling, convolutions pay for a few clients, even if those outgrow the cache, or for a large batch.
-        self.pays_in_bulk = "conv2d" in names and not self.pays_alone
+        normalises = any("_norm" in name for name in names)
+        self.pays_alone = "max_pool2d" in names or not (normalises or any("conv" in name for name in names))
+        # A network of convolutions and norms pays for a large batch, or for a few clients even beyond the cache.
+        self.pays_in_bulk = "conv2d" in names and normalises and not self.pays_alone
         last_uses = {value: step for step, call in enumerate(calls) for value in call.inputs}
         self.read = {value.index for value in last_uses}
         self._spent = [
@@ -132,7 +133,7 @@ def _chain(calls: list[Call], trace: Trace, trainable: int) -> Chain | None:
             return None
         if call.function is convolutions.conv2d:
             weight, bias, sample = call.kwargs["weight"], call.kwargs.get("bias"), trace.shapes[latest.index][1:]
-            form = convolutions.plain_form(sample, trace.shapes[weight.index][2:], call.kwargs)
+            form = convolutions.plain_form(sample, trace.shapes[weight.index], call.kwargs)
             if not form or not all(0 < value.index <= trainable for value in (weight, bias or weight)):
                 return None
             convolved.append(ConvolutionLayer(weight.index - 1, bias and bias.index - 1, sample, form, []))
