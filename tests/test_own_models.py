@@ -114,3 +114,18 @@ def test_batch_norm_and_dropout_give_the_same_on_either_path(simulate, algorithm
     paths = [json.loads((run.folder / run.summary.folder[0] / "run.json").read_text())["training"] for run in runs]
     assert paths == ["stacked", "client by client: it has hooks"]
     torch.testing.assert_close(weights(runs[0]), weights(runs[1]), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", [lambda w: w.T.contiguous().T, lambda w: w.repeat_interleave(2, 1)[:, ::2]])
+def test_adam_takes_weights_however_they_lie_in_memory(simulate, layout):
+    """Its fused kernel reads memory in order."""
+
+    def build(layout):
+        layer = nn.Linear(64, 10)
+        layer.weight = nn.Parameter(layout(layer.weight.detach()))
+        layer.register_forward_hook(lambda *_: None)
+        return layer
+
+    training = {"optimizer": "adam", "lr": 0.01}
+    odd, plain = (weights(simulate(module=partial(build, own), training=training)) for own in (layout, torch.clone))
+    torch.testing.assert_close(odd, plain)

@@ -23,19 +23,11 @@ from netfl.training.batches import Delta, Job, shuffled
 from netfl.training.local import Batch, Local
 from netfl.training.losses import Measure, cross_entropy
 from netfl.training.net import State
+from netfl.training.optimizers import ADAM
 from netfl.training.settings import Training
 from netfl.training.setup import Setup
 from netfl.training.trainer import Trainer
 from netfl.training.vectors import moved
-
-ADAM: dict[str, Any] = {
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-8,
-    "weight_decay": 0,
-    "amsgrad": False,
-    "maximize": False,
-}
 
 
 class Lesson(NamedTuple):

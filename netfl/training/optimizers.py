@@ -3,7 +3,7 @@
 An optimiser aims each slot's gradient at a target before the first step, and finishes each step afterwards.
 """
 
-import math
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,14 @@ from torch import Tensor
 from netfl.training.dense import Slot
 from netfl.training.settings import Training
 
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class Terms(NamedTuple):
@@ -92,19 +99,19 @@ class Adam(Optimizer):
     def _aim(self, training: Training) -> None:
         super()._aim(training)
         self._moments = [(torch.zeros_like(slot.value), torch.zeros_like(slot.value)) for slot in self.slots]
-        self._steps = 0
+        self._steps, self._rates = self.lr.new_zeros((), dtype=torch.float32), self.lr.tolist()
 
     def step(self) -> None:
         self._steps += 1
         super().step()
 
     def _move(self, index: int, slot: Slot, lr: Tensor) -> None:
-        gradient, (mean, square) = slot.target, (moment[: len(lr)] for moment in self._moments[index])
-        mean.lerp_(gradient, 1 - BETA1)
-        square.mul_(BETA2).addcmul_(gradient, gradient, value=1 - BETA2)
-        root = math.sqrt(1 - BETA2**self._steps)
-        move = torch.div(mean, torch.sqrt(square, out=gradient).add_(EPSILON * root), out=gradient)
-        slot.value.addcmul_(move, lr, value=-root / (1 - BETA1**self._steps))
+        """torch's fused kernel makes one pass instead of six. It takes one step size, so clients go in runs."""
+        first = 0
+        for rate, alike in groupby(self._rates[: len(lr)]):
+            run = slice(first, first := first + len(list(alike)))
+            weights, gradients, means, squares = ([t[run]] for t in (slot.value, slot.target, *self._moments[index]))
+            torch._fused_adam_(weights, gradients, means, squares, [], [self._steps], lr=rate, **ADAM)
 
 
 def make_optimizer(slots: list[Slot], terms: Terms, lr: list[float], training: Training) -> Optimizer:
