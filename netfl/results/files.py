@@ -1,5 +1,6 @@
 """The files of a study's results: encoding them, and reading them back. None is a pickle."""
 
+import io
 import json
 import os
 import re
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 GENIE = "the genie decoder is a bound that no receiver can reach"  # the note by which stored runs are known as such
-CSV_ROWS = 2**16  # for one thread
+CSV_ROWS = 2**14  # for one thread
 FAILED = "failed"  # as a stop_reason
 OPTIONAL_TABLES = ("messages", "labels", "neighbours")
 _FORMULA = re.compile(r"(?![-+][\d.]+$)'*[-+=@\t\r]")  # an escaped one matches too, so that escaping can be undone
@@ -127,8 +128,10 @@ def _encode_clients(clients: pd.DataFrame) -> bytes:
         pyarrow.csv.write_csv(table.slice(first, CSV_ROWS), text, options)
         return text.getvalue()
 
-    with ThreadPoolExecutor() as threads:
-        return b"".join(threads.map(rows, range(0, len(table), CSV_ROWS)))
+    whole = io.BytesIO()
+    with ThreadPoolExecutor(pyarrow.cpu_count()) as threads:
+        whole.writelines(threads.map(rows, range(0, len(table), CSV_ROWS)))
+    return whole.getvalue()
 
 
 def encode_csv(table: pd.DataFrame) -> bytes:
