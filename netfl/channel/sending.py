@@ -5,6 +5,7 @@ Each message draws from its own generator, on the host, so neither its company n
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ def send(messages: Sequence[Transmission], gpu: Any = None) -> list[Values]:
         alike.setdefault((scheme, message.low, message.high), []).append(_pieces(message, received))
     for (scheme, low, high), sources in alike.items():
         chunk = _chunk(scheme)
-        for pieces in _gathered(sources, chunk * (1 if gpu is None else GPU_CHUNKS)):
+        for pieces in _gathered(chain(*sources), chunk * (1 if gpu is None else GPU_CHUNKS)):
             # A decoder launches hundreds of kernels, whatever it is given, so less than a chunk is not worth the trip.
             place = HOST if gpu is None or sum(len(piece.x) for piece in pieces) < chunk else gpu
             columns = zip(*((piece.x, *piece.fate) for piece in pieces), strict=True)
@@ -69,10 +70,10 @@ def send(messages: Sequence[Transmission], gpu: Any = None) -> list[Values]:
     return results
 
 
-def _gathered(sources: list[Iterator[_Piece]], most: int) -> Iterator[list[_Piece]]:
+def _gathered(source: Iterator[_Piece], most: int) -> Iterator[list[_Piece]]:
     pieces: list[_Piece] = []
     values = 0
-    for piece in (piece for source in sources for piece in source):
+    for piece in source:
         if (values := values + len(piece.x)) > most:
             yield pieces
             pieces, values = [], len(piece.x)

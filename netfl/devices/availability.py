@@ -39,11 +39,15 @@ class Availability:
     def retire(self, device: int) -> None:
         self._online[device], self._until[device] = False, NEVER
 
+    def _expired(self, devices: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Whether the last answer of `online` may have changed."""
+        return self._until[devices] <= min(self._clock.now, NEVER - 1)
+
     def not_known_offline(self, devices: NDArray[np.int64]) -> NDArray[np.int64]:
-        return devices[self._online[devices] | (self._until[devices] <= min(self._clock.now, NEVER - 1))]
+        return devices[self._online[devices] | self._expired(devices)]
 
     def online_among(self, devices: NDArray[np.int64]) -> NDArray[np.int64]:
-        for device in devices[self._until[devices] <= min(self._clock.now, NEVER - 1)].tolist():
+        for device in devices[self._expired(devices)].tolist():
             self.online(device)
         return devices[self._online[devices]]
 

@@ -19,7 +19,7 @@ from netfl.network.transfers import Access, Playback, Shared, Transfer, Unshared
 # or for a cell (-cell, 2 + whether up).
 Hop = tuple[int, int]
 RouteKey = tuple[int, int, bool, int, int]
-KEPT_LEGS = 2**16
+KEPT_ATTACHMENTS = 2**16  # not all, since a fleet may have millions
 ONE_SORT = "peers and servers do not see each other's load, so a run has transfers of one sort only"
 
 
@@ -45,7 +45,7 @@ class Network:
         self._paths: dict[tuple[Hop, ...], Path] = {(): Path(self._sharing, [Link(UNLIMITED // 2)])}
         self._nowhere = Path(self._sharing, [Link(0)])
         self._routes: dict[RouteKey, Route] = {}
-        self._leg = lru_cache(KEPT_LEGS)(self._find_leg)
+        self._attachment = lru_cache(KEPT_ATTACHMENTS)(self._find_attachment)
         self._trees: dict[int, Tree] = {}
         self._down: set[frozenset[int]] = set()
         self._peers = Peers(clock, layout, fleet, self._down)
@@ -59,7 +59,7 @@ class Network:
 
     def send(self, device: int, up: bool, size: int, arrive: Action, message: Message | None) -> Transfer:
         """Between a device and its server."""
-        route, rate, steady, playing, latency = self._leg(device, up)
+        route, rate, steady, playing, latency = self._attachment(device, up)
         access: Access = Playback(*playing) if playing else steady
         if message:
             message.take(route.channels)
@@ -69,7 +69,7 @@ class Network:
                 access = coded_rate(rate, size, own.uses)
         return self._start(route, size, access, latency, device, arrive, message)
 
-    def _find_leg(self, device: int, up: bool) -> tuple[Route, float, int, tuple[Trace, int] | None, int]:
+    def _find_attachment(self, device: int, up: bool) -> tuple[Route, float, int, tuple[Trace, int] | None, int]:
         """Its route, and its own link: the rate, the same in the units of paths, any trace, and the latency."""
         fleet, layout = self._fleet, self._layout
         cell, rate = fleet.cell(device) if fleet.has_cells else 0, (fleet.uplink if up else fleet.downlink).item(device)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from netfl.data.dataset import Ints
 
-STEPS_AT_ONCE = 64  # cutting tensors costs a small model a tenth of a step, so like steps are cut together
+STEPS_AT_ONCE = 64  # a small model feels the cost of cutting tensors, so like steps are cut together
 
 
 class Job(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from netfl.channel.compression import Compression, inner
 from netfl.channel.hop import Coding, cross
 from netfl.channel.quantizer import Values
-from netfl.channel.sending import GPU_CHUNKS
+from netfl.channel.sending import CHUNK_SYMBOLS, GPU_CHUNKS
 from netfl.engine.learner import Parcel
 from netfl.engine.orders import Batched, Order
 from netfl.engine.random import Stream
@@ -22,7 +22,7 @@ from netfl.training.net import State
 
 Key = tuple[Any, ...]
 Sent = State | Delta
-BATCH_VALUES = 2**17
+BATCH_VALUES = CHUNK_SYMBOLS // 32  # one chunk at 32 uses a value
 
 
 class Trip(NamedTuple):
@@ -34,7 +34,7 @@ class Trip(NamedTuple):
 
 
 class Carrier:
-    """A worker, since small messages are coded several times as fast together. `gpu` is any tensor there."""
+    """A worker, since small messages are coded faster together. `gpu` is any tensor there."""
 
     urgent = True
 

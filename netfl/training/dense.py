@@ -23,13 +23,13 @@ class Slot:
 
     def accumulate(self, gradient: Tensor | None, again: bool = False) -> None:
         """With `again`, this is a further part of a gradient, so the target has decayed already."""
-        if gradient is None:
-            if again or self.decay == 1:
-                return
-            gradient = self.target.new_zeros(())
         if again or self.decay == 1:
-            self.target.add_(gradient)
-        elif self.decay == 0:  # whatever the target held, NaN included
+            if gradient is not None:
+                self.target.add_(gradient)
+            return
+        if gradient is None:
+            gradient = self.target.new_zeros(())
+        if self.decay == 0:  # whatever the target held, NaN included
             self.target.copy_(gradient)
         else:
             torch.add(gradient, self.target, alpha=self.decay, out=self.target)

@@ -24,8 +24,8 @@ from netfl.training.stacks import Stack, make_stack, why_unstackable
 STACK_VALUES = 4_000_000  # weights and activations in one stack; beyond the processor's cache, wider is slower
 GPU_ROOM = 32  # times that
 MOST_CLIENTS = 256
-LARGE_MODEL = 2**17
-FEW_CLIENTS, LARGE_BATCH = 4, 24
+LARGE_MODEL = 2**17  # parameters; beyond that, a copy of an update costs more than the calls that avoid it
+FEW_CLIENTS, LARGE_BATCH = 4, 24  # what `Program.pays_in_bulk` means by those
 
 
 class Trainer:

@@ -15,7 +15,7 @@ from netfl.protocols.task import Task
 from netfl.scenario.distributions import Floats
 from netfl.scenario.settings import Extensible
 
-HEAD = 1024
+HEAD = 1024  # the first devices of a ranking
 
 
 class Selection(Extensible):
